@@ -1,0 +1,109 @@
+"""What the verbs return. `--json` prints these records as they are, so fields are only ever added."""
+
+from typing import Any, NamedTuple, Optional
+
+from launcher.contract.errors import Finding
+
+LIVE_STATES = ("starting", "running", "restarting", "stopping")
+
+
+class Master(NamedTuple):
+    address: str
+    port: int
+
+
+class HostStatus(NamedTuple):
+    name: str
+    state: str  # a run's state, or "unreachable" or "lost"
+    detail: Optional[str] = None
+
+
+class RankStatus(NamedTuple):
+    rank: int
+    host: str
+    state: str  # starting, running, succeeded, failed or stopped; or its host's "unreachable" or "lost"
+    pid: Optional[int] = None
+    exit_code: Optional[int] = None  # 128 + N after signal N
+    signal: Optional[str] = None
+    uptime: Optional[float] = None
+    cpu_percent: Optional[float] = None
+    memory_bytes: Optional[int] = None
+    gpu_percent: Optional[float] = None
+    gpu_memory_bytes: Optional[int] = None
+    last_line: Optional[str] = None
+    last_line_age: Optional[float] = None
+    reached_master: Optional[bool] = None
+
+
+class Cause(NamedTuple):
+    host: Optional[str]
+    rank: Optional[int]
+    summary: str  # "ValueError: batch has 0 rows"
+    remedy: Optional[str] = None
+    kind: str = "rank"  # or "lost", "hang", "launch"
+    headline: str = ""  # "rank 3 on gpu2 exited with code 1"
+    frames: tuple[str, ...] = ()
+    victims: tuple[int, ...] = ()  # ranks that failed because of it
+    exit_code: int = 1
+
+
+class StackGroup(NamedTuple):
+    """Ranks that stand at the same place."""
+
+    ranks: tuple[int, ...]
+    hosts: tuple[str, ...]
+    stack: str
+    remedy: Optional[str] = None
+
+
+class RunStatus(NamedTuple):
+    job: str
+    state: str  # none, starting, running, restarting, stopping, succeeded, failed or stopped
+    attempt: int = 0
+    master: Optional[Master] = None
+    hosts: tuple[HostStatus, ...] = ()
+    ranks: tuple[RankStatus, ...] = ()
+    cause: Optional[Cause] = None
+    run: Optional[str] = None
+    started: Optional[float] = None  # Unix time
+    duration: Optional[float] = None
+    api_healthy: Optional[bool] = None  # None for a job with no API
+    hang: tuple[StackGroup, ...] = ()  # the stacks, while the job is silent past hang_after
+    notes: tuple[str, ...] = ()
+
+    @property
+    def live(self) -> bool:
+        return self.state in LIVE_STATES
+
+    @property
+    def exit_code(self) -> int:
+        """What `ddpctl run` exits with."""
+        if self.state == "succeeded" or self.live:
+            return 0
+        return self.cause.exit_code if self.cause else 1
+
+
+class Stopped(NamedTuple):
+    job: str
+    was_running: bool
+    leftovers: int = 0  # processes of dead runs that were ended too
+
+
+class Measurement(NamedTuple):
+    """One row of the table that `test` and `doctor` show."""
+
+    name: str
+    ok: bool
+    detail: str = ""
+    value: Any = None
+
+
+class Checkup(NamedTuple):
+    """The result of `test` or `doctor`."""
+
+    findings: tuple[Finding, ...] = ()
+    measurements: tuple[Measurement, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        return all(finding.severity != "error" for finding in self.findings)

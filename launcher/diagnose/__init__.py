@@ -1,0 +1,1 @@
+"""Pure judgement: checks, root cause and hangs."""

@@ -1,0 +1,126 @@
+"""What the rest of the host code needs from an operating system."""
+
+from __future__ import annotations
+
+import subprocess
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+
+from launcher.contract.facts import Interface, Memory, PortHolder, Process, Usage
+
+TAG = "DDPCTL_TAG"  # in the environment of every rank, and so of its descendants
+
+
+class System(ABC):
+    family: str
+
+    # The machine
+
+    @abstractmethod
+    def machine_id(self) -> str:
+        """Equal for two agents exactly if they share a loopback interface."""
+
+    @abstractmethod
+    def user(self) -> str: ...
+
+    @abstractmethod
+    def arch(self) -> str: ...
+
+    @abstractmethod
+    def interfaces(self) -> list[Interface]:
+        """Those that are up and have an address, loopback included."""
+
+    @abstractmethod
+    def memory(self) -> Memory:
+        """Within this container's limit, if it has one."""
+
+    @abstractmethod
+    def port_holder(self, port: int) -> PortHolder | None:
+        """Who listens on this TCP port."""
+
+    @abstractmethod
+    def connected_to(self, port: int, pids: Sequence[int]) -> set[int]:
+        """Those of `pids` that hold an established TCP connection whose far end has this port."""
+
+    # Files and programs
+
+    @abstractmethod
+    def lock(self, descriptor: int, *, shared: bool = False) -> bool:
+        """Try to lock an open file until it is closed or its process dies. Never waits."""
+
+    @abstractmethod
+    def tool_folders(self) -> list[str]:
+        """The usual places for programs that a non-interactive PATH lacks. They need not exist."""
+
+    @abstractmethod
+    def pythons(self) -> list[str]:
+        """Existing interpreters, best first: on PATH, then venvs in the home, conda, Homebrew, pyenv and uv.
+
+        Never a stub that opens an installer.
+        """
+
+    @abstractmethod
+    def venv_python(self, folder: str) -> str:
+        """Where a venv in `folder` keeps its interpreter."""
+
+    @abstractmethod
+    def name_problem(self, path: str) -> str | None:
+        """Why a file with this relative, /-separated path cannot exist here, if it cannot."""
+
+    # Processes
+
+    @abstractmethod
+    def spawn_detached(self, argv: Sequence[str], message: bytes, log_path: str) -> None:
+        """Start a supervisor that outlives the agent and the SSH session, with its output appended to `log_path`.
+
+        `message` holds secrets. It reaches `receive_message` in the new process without touching argv or the disk.
+        """
+
+    @abstractmethod
+    def receive_message(self) -> bytes: ...
+
+    @abstractmethod
+    def become_supervisor(self) -> None:
+        """For the life of this process: adopt orphans, raise the open-files limit and keep the machine awake."""
+
+    @abstractmethod
+    def spawn(self, argv: Sequence[str], cwd: str, env: Mapping[str, str]) -> subprocess.Popen[bytes]:
+        """Start a process in a group of its own, with no stdin and unbuffered pipes for stdout and stderr.
+
+        `env[TAG]` is its tag.
+        """
+
+    @abstractmethod
+    def reap_orphans(self, children: Sequence[int]) -> None:
+        """Collect adopted processes that have ended, leaving `children` to their own waiters. Cheap."""
+
+    @abstractmethod
+    def identify(self, pid: int) -> Process | None:
+        """None if there is no such process, or only its zombie."""
+
+    @abstractmethod
+    def tagged(self, prefix: str, roots: Sequence[Process] = ()) -> dict[Process, str]:
+        """Every live process whose tag starts with `prefix`, the live `roots`, and the descendants of both.
+
+        In a supervisor, the orphans that it adopted too. Never the caller. Each maps to its own tag, else its
+        nearest ancestor's, else "".
+        """
+
+    @abstractmethod
+    def terminate(self, process: Process) -> None:
+        """Ask it to end (SIGTERM), waking it if it is suspended. Does nothing if it is gone."""
+
+    @abstractmethod
+    def kill(self, process: Process) -> None:
+        """End it now (SIGKILL). Does nothing if it is gone; raises PermissionError if it is another user's."""
+
+    @abstractmethod
+    def usage(self, pid: int) -> Usage | None: ...
+
+    @abstractmethod
+    def signal_name(self, returncode: int) -> str | None:
+        """The signal (on Windows, the crash) that `Popen.returncode` stands for, if any."""
+
+    @abstractmethod
+    def request_stack(self, process: Process) -> None:
+        """Make a Python that loaded `host/hook/sitecustomize.py` write its stack. Harmless to any other process."""

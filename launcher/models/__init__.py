@@ -1,0 +1,1 @@
+"""Model files on the controller: fetching, measuring and cutting them up."""

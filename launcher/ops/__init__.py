@@ -1,0 +1,1 @@
+"""The verbs: they return values and report events, and never print."""

@@ -1,0 +1,1 @@
+"""Reaching hosts: channels, bootstrap, fan-out and sync."""

@@ -1,0 +1,1 @@
+"""The inference server. Shipped to hosts, where it runs as an ordinary job."""
