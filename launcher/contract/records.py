@@ -9,6 +9,8 @@ T = TypeVar("T")
 
 
 def to_data(value: Any) -> Any:
+    if value is None or isinstance(value, (str, int, float)):
+        return value
     if hasattr(value, "_fields"):
         return {name: to_data(item) for name, item in zip(value._fields, value)}
     if isinstance(value, (list, tuple)):
@@ -23,8 +25,8 @@ def from_data(kind: type[T], data: Any) -> T:
 
 
 def _build(kind: Any, data: Any) -> Any:
-    if data is None:
-        return None
+    if not isinstance(data, (dict, list)):
+        return data
     if hasattr(kind, "_fields"):
         types = kind.__annotations__
         return kind(**{name: _build(types[name], item) for name, item in data.items() if name in types})

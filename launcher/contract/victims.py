@@ -1,0 +1,33 @@
+"""Error texts that mean "another rank went first"."""
+
+_PEER_GONE = (
+    "Connection closed by peer",
+    "Connection reset by peer",
+    "Failed to recv, got 0 bytes",
+    "Connection was likely closed",
+    "Broken pipe",
+    "remote process exited",
+    "connection to the C10d store has failed",
+    "[ring] Too many send/recv errors",
+    "gloo/transport/tcp/pair.cc",
+)
+_PEER_SILENT = (
+    "Watchdog caught collective operation timeout",
+    "Timed out waiting",
+    "Timed out after",
+    "wait timeout after",
+    "failed to pass monitoredBarrier",
+    "client socket has timed out",
+)
+
+
+def lost_a_peer(text: str) -> bool:
+    return any(sign in text for sign in _PEER_GONE)
+
+
+def waited_for_a_peer(text: str) -> bool:
+    return any(sign in text for sign in _PEER_SILENT)
+
+
+def is_victim(text: str) -> bool:
+    return lost_a_peer(text) or waited_for_a_peer(text)

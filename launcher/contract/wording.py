@@ -1,0 +1,48 @@
+"""Numbers and lists as people read them."""
+
+from collections.abc import Iterable
+
+
+def spans(numbers: Iterable[int]) -> str:
+    """0, 1, 2, 5 becomes "0-2, 5"."""
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+
+
+def ranks(numbers: Iterable[int]) -> str:
+    unique = set(numbers)
+    return f"{'rank' if len(unique) == 1 else 'ranks'} {spans(unique)}"
+
+
+def process(source: str) -> str:
+    return f"rank {source}" if source.isdigit() else source
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 9.95:
+        return f"{max(seconds, 0):.1f}s".replace(".0s", "s")
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days}d{hours:02}h"
+    if hours:
+        return f"{hours}h{minutes:02}m"
+    return f"{minutes}m{rest:02}s" if minutes else f"{rest}s"
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.{1 if count < 99.95 and unit != 'B' else 0}f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"

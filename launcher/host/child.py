@@ -1,0 +1,124 @@
+"""One process of a job: started, logged and waited for."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import IO, Callable
+
+from launcher.contract.facts import Process
+from launcher.contract.history import Exited, Spawned, Unwinding
+from launcher.host.lines import LineCutter
+from launcher.host.recorder import Recorder
+
+TAIL_BYTES = 12 * 1024
+# Stderr that is this much older than a rank's last output has nothing to do with its end.
+TAIL_SECONDS = 20.0
+CANNOT_START = 127
+
+
+class Child:
+    def __init__(self, recorder: Recorder, source: str, on_exit: Callable[[], None]) -> None:
+        self.source = source
+        self.process: Process | None = None
+        self.exited: Exited | None = None
+        self.finished = threading.Event()
+        self.reached = False
+        self.last_output = time.monotonic()
+        self._recorder = recorder
+        self._on_exit = on_exit
+        self._log = recorder.log(source)
+        self._tail: deque[tuple[float, bytes]] = deque()
+        self._tail_size = 0
+        self._pumps: list[threading.Thread] = []
+        self._gone = False
+        self._ended_by_us = False
+        self._last_seen: tuple[Unwinding | None, str | None] = (None, None)
+
+    @property
+    def running(self) -> bool:
+        return self.process is not None and not self._gone
+
+    def start(self, argv: Sequence[str], cwd: str, env: Mapping[str, str], generation: int) -> None:
+        recorder = self._recorder
+        system = recorder.run.system
+        try:
+            popen = system.spawn(argv, cwd, env)
+        except (OSError, ValueError) as error:
+            line = f"ddpctl could not start {argv[0]}: {error}\n".encode("utf-8", "replace")
+            self._keep(line, is_stderr=True)
+            self._finish(CANNOT_START, recorder.clock.now())
+            return
+        self.process = system.identify(popen.pid) or Process(popen.pid, "")
+        recorder.journal.write(Spawned(recorder.clock.now(), self.source, self.process, generation))
+        # Two pipes, so that a progress bar on stderr cannot tear a line on stdout.
+        for pipe in (popen.stdout, popen.stderr):
+            self._pumps.append(threading.Thread(target=self._pump, args=(pipe, pipe is popen.stderr), daemon=True))
+            self._pumps[-1].start()
+        threading.Thread(target=self._wait, args=(popen.wait,), daemon=True).start()
+
+    def condemn(self, unwinding: Unwinding | None = None, stack: str | None = None) -> None:
+        """Note that a signal of ours is on its way."""
+        if not self._gone and not self._ended_by_us:
+            self._ended_by_us, self._last_seen = True, (unwinding, stack)
+
+    def drain(self, patience: float) -> None:
+        deadline = time.monotonic() + patience
+        for pump in self._pumps:
+            pump.join(max(0.0, deadline - time.monotonic()))
+
+    def _pump(self, pipe: IO[bytes], is_stderr: bool) -> None:
+        cutter = LineCutter(self._recorder.secrets)
+        with pipe:
+            while data := os.read(pipe.fileno(), 65536):
+                self.last_output = time.monotonic()
+                self._keep(cutter.feed(data, self.last_output), is_stderr)
+                if len(data) < 4096:
+                    # An unbuffered rank writes a few bytes at a time. A short pause gathers many writes into one.
+                    time.sleep(0.002)
+        self._keep(cutter.finish(), is_stderr)
+
+    def _keep(self, lines: bytes, is_stderr: bool) -> None:
+        if not lines:
+            return
+        now = self._recorder.clock.now()
+        self._log.write(lines, now)
+        if is_stderr:
+            self._tail.append((now, lines[-TAIL_BYTES:]))
+            self._tail_size += len(self._tail[-1][1])
+            while self._tail_size - len(self._tail[0][1]) >= TAIL_BYTES:
+                self._tail_size -= len(self._tail.popleft()[1])
+
+    def _wait(self, wait: Callable[[], int]) -> None:
+        returncode = wait()
+        self._gone = True
+        now = self._recorder.clock.now()
+        self.drain(0.3)  # longer only if its descendants keep the pipes open
+        self._finish(returncode, now)
+
+    def _finish(self, returncode: int, now: float) -> None:
+        recorder = self._recorder
+        oldest = now - (time.monotonic() - self.last_output) - TAIL_SECONDS
+        tail = [(at, text) for at, text in self._tail.copy() if at >= oldest] if returncode or self._ended_by_us else []
+        onsets = [min(at, now) for at, text in tail if b"Traceback (most recent call last)" in text]
+        unwinding, stack = self._last_seen
+        if unwinding and unwinding.traceback:
+            unwinding = unwinding._replace(traceback=recorder.hide(unwinding.traceback)[-TAIL_BYTES:])
+        exited = Exited(
+            time=now,
+            source=self.source,
+            code=128 - returncode if returncode < 0 else returncode,
+            signal=recorder.run.system.signal_name(returncode),
+            ended_by_us=self._ended_by_us,
+            onset=onsets[-1] if onsets and (returncode == 1 or self._ended_by_us) else None,
+            stderr=b"".join(text for _, text in tail)[-TAIL_BYTES:].decode("utf-8", "replace"),
+            unwinding=unwinding,
+            stack=stack,
+        )
+        recorder.journal.write(exited)
+        self.exited = exited
+        self.finished.set()
+        self._on_exit()

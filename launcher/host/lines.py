@@ -1,0 +1,69 @@
+"""Cutting a process's output into whole lines."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+MAX_LINE = 2**20
+REDRAW_EVERY = 1.0
+
+
+class LineCutter:
+    """One stream. A line that is redrawn with carriage returns is sampled, and its last state is always kept."""
+
+    def __init__(self, secrets: Sequence[bytes] = ()) -> None:
+        self._rest = b""
+        self._drawn = b""
+        self._drawn_at = float("-inf")
+        self._secrets = secrets
+
+    def feed(self, data: bytes, now: float) -> bytes:
+        data = self._rest + data
+        end = data.rfind(b"\n") + 1
+        lines, self._rest = data[:end], data[end:]
+        if b"\r" in lines:
+            lines = self._settle(lines)
+        # A return at the very end may be half of a Windows line end.
+        if b"\r" in self._rest[:-1]:
+            lines += self._sample(now)
+        if len(self._rest) > MAX_LINE:
+            lines, self._rest = lines + self._rest + b"\n", b""
+        return hide_secrets(lines, self._secrets)
+
+    def finish(self) -> bytes:
+        rest, self._rest = self._rest, b""
+        return hide_secrets(self._settle(rest + b"\n"), self._secrets) if rest.strip(b"\r") else b""
+
+    def _settle(self, lines: bytes) -> bytes:
+        settled = [_visible(line) for line in lines[:-1].split(b"\n")]
+        if self._drawn and settled[0] == self._drawn:
+            del settled[0]
+        self._drawn = b""
+        return b"".join(line + b"\n" for line in settled)
+
+    def _sample(self, now: float) -> bytes:
+        state = _visible(self._rest)
+        latest = self._rest[self._rest.rfind(b"\r") :]
+        self._rest = latest if latest.strip() else b"\r" + state + latest
+        if not state or state == self._drawn or now - self._drawn_at < REDRAW_EVERY:
+            return b""
+        self._drawn, self._drawn_at = state, now
+        return state + b"\n"
+
+
+def secret_forms(secrets: Iterable[str]) -> list[bytes]:
+    # Hiding a very short value would garble the log and protect nothing.
+    parts = {part for secret in secrets for part in secret.splitlines() if len(part) >= 4}
+    return sorted((part.encode("utf-8", "surrogateescape") for part in parts), key=len, reverse=True)
+
+
+def hide_secrets(text: bytes, secrets: Sequence[bytes]) -> bytes:
+    for secret in secrets:
+        text = text.replace(secret, b"***")
+    return text
+
+
+def _visible(line: bytes) -> bytes:
+    if b"\r" not in line:
+        return line
+    return next((state for state in reversed(line.split(b"\r")) if state.strip()), b"")

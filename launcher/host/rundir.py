@@ -1,0 +1,154 @@
+"""Where a host keeps its runs. docs/architecture.md describes the format."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Iterator
+
+from launcher.contract.errors import Finding, Refused
+from launcher.contract.plan import FORMAT, Plan, run_number
+from launcher.contract.records import from_data, to_data
+from launcher.host.system.base import System
+
+BINARY = getattr(os, "O_BINARY", 0)
+_PLAIN = frozenset("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_")
+
+
+def take_lock(system: System, path: str, wait: float) -> int | None:
+    """A descriptor that holds the lock until it is closed, or None if it stays taken."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    deadline = time.monotonic() + wait
+    while not system.lock(descriptor):
+        if time.monotonic() >= deadline:
+            os.close(descriptor)
+            return None
+        time.sleep(0.01)
+    return descriptor
+
+
+def is_locked(system: System, path: str) -> bool:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except FileNotFoundError:
+        return False
+    try:
+        # Shared, so that two onlookers do not take each other for the owner.
+        return not system.lock(descriptor, shared=True)
+    finally:
+        os.close(descriptor)
+
+
+def write_whole(path: str, text: str) -> None:
+    draft = f"{path}.{os.getpid()}.part"
+    with open(draft, "w", encoding="utf-8", newline="") as file:
+        file.write(text)
+    os.replace(draft, path)
+
+
+def names_in(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+class RunDir:
+    def __init__(self, system: System, path: str) -> None:
+        self.system = system
+        self.path = path
+        self.name = os.path.basename(path)
+        self.journal = self.file("events.jsonl")
+        self.logs = self.file("logs")
+        self.stacks = self.file("stacks")
+        self.lock = self.file("supervisor.lock")
+        self.tag = f"{path}|"  # a process's tag is this, then its source
+
+    def file(self, name: str) -> str:
+        return os.path.join(self.path, name)
+
+    def create(self, plan: Plan) -> None:
+        for folder in (self.logs, self.stacks, self.file("requests")):
+            os.makedirs(folder, exist_ok=True)
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(self._stop_request)
+        for name, text in (plan.host.files or {}).items():
+            write_whole(self.file(name), text)
+        write_whole(self.file("plan.json"), json.dumps(to_data(plan)))
+
+    def plan(self) -> Plan:
+        with open(self.file("plan.json"), encoding="utf-8") as file:
+            data = json.load(file)
+        if data["format"] > FORMAT:
+            raise Refused(Finding(f"run {self.name} was started by a newer ddpctl", "upgrade ddpctl"))
+        return from_data(Plan, data)
+
+    def alive(self) -> bool:
+        return is_locked(self.system, self.lock)
+
+    def request_stop(self) -> None:
+        # An empty file, because that can still be made on most full disks.
+        os.close(os.open(self._stop_request, os.O_WRONLY | os.O_CREAT, 0o600))
+
+    def stop_requested(self) -> bool:
+        return os.path.exists(self._stop_request)
+
+    @property
+    def _stop_request(self) -> str:
+        return os.path.join(self.path, "requests", "stop")
+
+
+class JobDir:
+    """One job on one host. The host's name is in the path, because hosts may share a home."""
+
+    def __init__(self, system: System, path: str) -> None:
+        self.system = system
+        self.path = path
+        self.claim = os.path.join(path, "claim.lock")
+        self.tag = os.path.join(path, "runs", "")
+
+    @classmethod
+    def of(cls, system: System, state: str, job: str, host: str) -> JobDir:
+        return cls(system, os.path.join(state, "jobs", _as_file_name(job), _as_file_name(host)))
+
+    @classmethod
+    def all(cls, system: System, state: str) -> Iterator[JobDir]:
+        jobs = os.path.join(state, "jobs")
+        for job in names_in(jobs):
+            for host in names_in(os.path.join(jobs, job)):
+                yield cls(system, os.path.join(jobs, job, host))
+
+    def run(self, name: str) -> RunDir:
+        return RunDir(self.system, os.path.join(self.path, "runs", os.path.basename(name)))
+
+    def runs(self) -> list[RunDir]:
+        """Oldest first."""
+        names = [name for name in names_in(os.path.join(self.path, "runs")) if name.partition("-")[0].isdigit()]
+        runs = [self.run(name) for name in sorted(names, key=lambda name: (run_number(name), name))]
+        return [run for run in runs if os.path.exists(run.file("plan.json"))]
+
+    def find(self, wanted: str | None) -> RunDir | None:
+        """The run with this name or number, or else the latest."""
+        for run in reversed(self.runs()):
+            if wanted in (None, run.name) or (wanted and wanted.isdigit() and int(wanted) == run_number(run.name)):
+                return run
+        return None
+
+    def live(self) -> list[RunDir]:
+        return [run for run in self.runs() if run.alive()]
+
+    def prune(self, keep: int) -> None:
+        for run in self.runs()[:-keep]:
+            if not run.alive():
+                import shutil
+
+                shutil.rmtree(run.path, ignore_errors=True)
+
+
+def _as_file_name(name: str) -> str:
+    return "".join(
+        letter if letter in _PLAIN or (letter == "." and 0 < index < len(name) - 1) else f"%{ord(letter):02x}"
+        for index, letter in enumerate(name)
+    )
