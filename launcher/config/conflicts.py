@@ -1,0 +1,122 @@
+"""Settings that are valid alone and not together."""
+
+from collections.abc import Iterator, Sequence
+
+from launcher.config.hosts import Entry
+from launcher.config.model import Config
+from launcher.config.schema import Table
+from launcher.config.source import Key
+
+Conflict = tuple[Key, str, str]  # where, the cause and the remedy
+
+PROGRAM_KEYS = ("script", "module", "command")
+
+_IN_THE_IMAGE = "install it in the image"
+_NOT_ON_KUBERNETES = {
+    ("serve",): "serve the model from SSH hosts, or run your own server with [api]",
+    ("logs",): "remove it: the kubelet keeps and rotates a pod's logs",
+    ("job", "requirements"): _IN_THE_IMAGE,
+    ("job", "setup"): _IN_THE_IMAGE,
+    ("job", "peer_timeout"): "remove it: Kubernetes decides when a node is lost",
+    ("job", "hang_after"): "remove it, and give init_process_group a timeout",
+    ("job", "on_hang"): "remove it, and give init_process_group a timeout",
+    ("defaults", "devices"): "set `gpus` in [kubernetes]",
+    ("defaults", "rdma"): "ask for RDMA devices with `resources` in [kubernetes]",
+    ("defaults", "engine"): "remove it",
+    ("defaults", "layers"): "remove it",
+    ("api", "api_key_env"): "remove it: requests go through the API server, which drops their Authorization header",
+    ("torchrun", "endpoint"): "remove it: pod 0 is the rendezvous",
+    ("torchrun", "min_hosts"): "remove it: an Indexed Job has a fixed size",
+}
+
+
+def in_file(tables: dict[str, Table], entries: Sequence[Entry]) -> Iterator[Conflict]:
+    """What is wrong with the file, whatever the command line says."""
+    job, serving = tables.get("job", {}), "serve" in tables
+    scopes = [(("job",), job), (("defaults",), tables.get("defaults", {})), *((e.key, e.table) for e in entries)]
+    for key, table in scopes:
+        given = [name for name in PROGRAM_KEYS if name in table]
+        if len(given) > 1:
+            yield (*key, given[1]), f"{given[0]} and {given[1]} are both set", "keep one of the two"
+        for name in (*given, "args") if serving else ():
+            if name in table:
+                yield (*key, name), f"{name} is set, but [serve] runs its own program", f"remove {name} or [serve]"
+        for name in () if serving or "kubernetes" in tables else ("engine", "layers"):
+            if name in table:
+                yield (*key, name), f"{name} has a meaning only with [serve]", "remove it, or add [serve]"
+        for name in job.get("secrets", ()):
+            if name in table.get("env", {}):
+                yield (*key, "env", name), f"{name} is both in env and in secrets", "remove it from env"
+    for other, reason in (("api", "[serve] brings its own API"), ("torchrun", "[serve] starts its ranks directly")):
+        if serving and other in tables:
+            yield (other,), f"[{other}] is set, but {reason}", f"remove [{other}]"
+    if job.get("on_hang") == "restart" and job.get("max_restarts") == 0:
+        yield ("job", "on_hang"), 'on_hang is "restart", but max_restarts is 0', "raise max_restarts"
+    if "kubernetes" in tables:
+        if entries:
+            yield (
+                ("kubernetes",),
+                "both hosts and [kubernetes] are set",
+                "keep one, or use two files and choose with -c",
+            )
+        yield from _on_kubernetes(tables)
+
+
+def in_job(config: Config, entries: Sequence[Entry]) -> Iterator[Conflict]:
+    """What is wrong once the defaults and the command line are folded in."""
+    workers = [host for host in config.hosts if host.procs != 0]
+    for host, entry in zip(config.hosts, entries, strict=True):
+        if host.devices and (host.procs or 0) > len(host.devices):
+            cause = f"procs is {host.procs}, but devices lists only {len(host.devices)}"
+            yield _place(entry, "devices"), cause, "lower procs, or list more devices"
+        if host.devices is not None and "CUDA_VISIBLE_DEVICES" in host.env:
+            yield _place(entry, "devices"), "devices and CUDA_VISIBLE_DEVICES are both set", "keep only devices"
+        ranks = sum(worker.procs or 1 for worker in workers) if host.rdma else 0
+        if host.procs != 0 and len(host.rdma) != ranks:
+            cause = f"rdma lists {len(host.rdma)} devices for {ranks} ranks"
+            yield _place(entry, "rdma"), cause, 'give one device for each rank, and "" for the rank itself'
+    if entries and not workers:
+        yield _place(entries[-1], "procs"), "every host has procs = 0, so no rank would run", "give one host a rank"
+    if config.api and config.api.port == config.job.master_port:
+        yield ("job", "master_port"), f"master_port and the API both use port {config.api.port}", "change one of them"
+    if torchrun := config.torchrun:
+        if torchrun.rendezvous == "static" and torchrun.min_hosts:
+            yield ("torchrun", "min_hosts"), "a static rendezvous has a fixed size", 'set rendezvous = "c10d"'
+        elif torchrun.min_hosts and workers and torchrun.min_hosts > len(workers):
+            cause = f"min_hosts is {torchrun.min_hosts}, but the job has ranks on only {len(workers)}"
+            yield ("torchrun", "min_hosts"), cause, "lower min_hosts, or add hosts"
+        if torchrun.rendezvous == "static" and torchrun.endpoint:
+            yield ("torchrun", "endpoint"), "a static rendezvous is always on rank 0's host", "remove endpoint"
+    if (cluster := config.kubernetes) and 0 < cluster.gpus < cluster.ranks_per_node:
+        cause = f"procs is {cluster.procs}, but gpus is only {cluster.gpus}"
+        yield ("kubernetes", "gpus"), cause, "lower procs, or raise gpus"
+
+
+def _place(entry: Entry, name: str) -> Key:
+    return (*entry.key, name) if name in entry.table else ("defaults", name)
+
+
+def _on_kubernetes(tables: dict[str, Table]) -> Iterator[Conflict]:
+    for key, remedy in _NOT_ON_KUBERNETES.items():
+        if key[0] in tables and (len(key) == 1 or key[1] in tables[key[0]]):
+            yield key, f"{key[1] if key[1:] else f'[{key[0]}]'} does not apply on Kubernetes", remedy
+    defaults, cluster = tables.get("defaults", {}), tables["kubernetes"]
+    if defaults.get("procs") == 0:
+        yield ("defaults", "procs"), "procs = 0 does not apply on Kubernetes", "remove it: every pod takes ranks"
+    if "/" in defaults.get("network", ""):
+        yield ("defaults", "network"), "a subnet as network does not apply on Kubernetes", "name the pods' interface"
+    if not defaults.get("workdir", "/").startswith("/"):
+        yield ("defaults", "workdir"), "workdir must be an absolute path on Kubernetes", 'for example: "/workspace"'
+    if defaults.get("python", "").startswith("~"):
+        yield ("defaults", "python"), "python cannot start with ~ on Kubernetes", "give its path in the image"
+    if tables.get("torchrun", {}).get("rendezvous", "static") != "static":
+        cause = "only the static rendezvous applies on Kubernetes"
+        yield ("torchrun", "rendezvous"), cause, "remove it: a pod's index is its node rank"
+    resource = cluster.get("gpu_resource", "nvidia.com/gpu")
+    if any(resource in amounts for amounts in cluster.get("resources", {}).values()):
+        yield ("kubernetes", "resources"), f"resources asks for {resource}", "set `gpus` instead"
+    if "restartPolicy" in cluster.get("pod", {}):
+        yield ("kubernetes", "pod", "restartPolicy"), "pods must restart together", "set max_restarts in [job] instead"
+    for name in ("hostname", "subdomain"):
+        if name in cluster.get("pod", {}):
+            yield ("kubernetes", "pod", name), f"with another {name}, the pods cannot find pod 0", "remove it"
