@@ -1,0 +1,115 @@
+"""Answers ssh's questions, asking the user as seldom as possible. Secrets stay in this process's memory."""
+
+import re
+import threading
+from dataclasses import dataclass, field
+
+from launcher.remote.channel import Prompter
+from launcher.remote.ssh.target import Target
+
+_PASSWORD = re.compile(r"(\S.*'s |\(.+\) )?password( for \S+)?: ?", re.IGNORECASE)
+_ANY_HOST = "password"
+
+
+@dataclass(eq=False)
+class Login:
+    """One run of ssh."""
+
+    target: Target
+    asked: set[str] = field(default_factory=set)  # ssh repeats a question when the answer was wrong
+    waiting: bool = False
+    ended: bool = False
+
+
+class Answers:
+    """A secret that was just typed is tried by one login alone, so a typo cannot lock an account on every host."""
+
+    def __init__(self, prompter: Prompter) -> None:
+        self._prompter = prompter
+        self._changed = threading.Condition()
+        self._floor: Login | None = None  # who may talk to the user
+        self._on_trial: tuple[str, str] | None = None  # its question, and the user's answer
+        self._secrets: dict[str, str] = {}  # by question, and the latest password under _ANY_HOST
+        self._verdicts: dict[str, bool] = {}
+        self._told: set[str] = set()
+        self._advised = False
+
+    def answer(self, login: Login, question: str, style: str) -> str | None:
+        """`style` is ssh's SSH_ASKPASS_PROMPT. None declines."""
+        login.waiting = True
+        try:
+            self._leave_floor(login, wrong=question)
+            with self._changed:
+                self._changed.wait_for(lambda: self._floor is None or login.ended)
+                if login.ended:
+                    return None
+                self._floor = login
+            try:
+                return self._decide(login, question, style)
+            finally:
+                if self._on_trial is None or login.ended:
+                    self._leave_floor(login, wrong=question)
+        finally:
+            login.waiting = False
+
+    def tell(self, text: str) -> None:
+        if text not in self._told:
+            self._told.add(text)
+            self._prompter.tell(text)
+
+    def finish(self, login: Login, refused: bool) -> None:
+        with self._changed:
+            login.ended = True
+            self._changed.notify_all()
+        if not login.waiting:
+            self._leave_floor(login, wrong=self._on_trial[0] if refused and self._on_trial else None)
+
+    def _leave_floor(self, login: Login, wrong: str | None = None) -> None:
+        """The secret on trial is kept, unless it answered the question `wrong`."""
+        with self._changed:
+            if self._floor is not login:
+                return
+            if self._on_trial and self._on_trial[0] != wrong:
+                question, secret = self._on_trial
+                self._secrets[question] = secret
+                if _PASSWORD.fullmatch(question):
+                    self._secrets[_ANY_HOST] = secret
+            self._floor = self._on_trial = None
+            self._changed.notify_all()
+
+    def _decide(self, login: Login, question: str, style: str) -> str | None:
+        if style == "none":  # such as a request to touch a hardware key
+            self.tell(question)
+            return ""
+        if style == "confirm":
+            return "yes" if self._prompter.confirm(question) else None
+        if "(yes/no" in question:
+            return "yes" if self._trusts(question) else "no"
+        password = bool(_PASSWORD.fullmatch(question))
+        if not password and not question.startswith(("Enter passphrase for", "Enter PIN for")):
+            return self._prompter.secret(question)  # a one-time code, which must not be used twice
+        return self._secret(login, question, password) or None
+
+    def _trusts(self, question: str) -> bool:
+        # The first two lines name the host and its key. Many logins may ask about one jump host.
+        subject = "\n".join(question.splitlines()[:2])
+        if subject not in self._verdicts:
+            self._verdicts[subject] = self._prompter.confirm(re.sub(r" ?\(yes/no.*", "?", question))
+        return self._verdicts[subject]
+
+    def _secret(self, login: Login, question: str, password: bool) -> str:
+        secret = self._secrets.get(question, self._secrets.get(_ANY_HOST) if password else None)
+        if secret == "":  # the user does not want to be asked
+            return secret
+        if secret is None or question in login.asked:
+            if not self._advised and password:
+                self._advised = True
+                self.tell(f"To log in without a password, run `{login.target.command('ssh-copy-id')}`.")
+            elif not password:
+                self.tell("To be spared this question, load the key with `ssh-add`.")
+            secret = self._prompter.secret(question)
+            self._on_trial = question, secret
+            if not secret:
+                self._leave_floor(login)
+        login.asked.add(question)
+        return secret

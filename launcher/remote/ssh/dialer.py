@@ -1,0 +1,133 @@
+"""Opens a channel to a host by the cheapest way that behaves as `ssh` would."""
+
+import contextlib
+import errno
+import shutil
+import threading
+import weakref
+from typing import TYPE_CHECKING
+
+from launcher.contract.errors import Finding, Unreachable
+from launcher.remote.channel import Channel, Prompter
+from launcher.remote.ssh import failures, tcp
+from launcher.remote.ssh.gate import Gate
+from launcher.remote.ssh.known_hosts import HostKey, KnownHosts
+from launcher.remote.ssh.settings import Settings, read_settings
+from launcher.remote.ssh.target import parse_target
+
+if TYPE_CHECKING:
+    from launcher.remote.ssh.library import Library
+    from launcher.remote.ssh.system import SystemSsh
+
+SETTINGS_READERS = 4  # each is a process, and holds a few descriptors
+
+
+class Dialer:
+    """For any number of threads. It remembers settings, keys and answers, so a reconnect asks nothing again."""
+
+    def __init__(self, prompter: Prompter | None) -> None:
+        self._prompter = prompter
+        self._closed = threading.Event()
+        self._lock = threading.Lock()
+        self._loading = threading.Lock()
+        self._readers = threading.Semaphore(SETTINGS_READERS)
+        self._known_hosts = KnownHosts()
+        self._settings: dict[str, Settings] = {}
+        self._beyond_library: set[str] = set()
+        self._gates: dict[str, Gate] = {}
+        self._wires: weakref.WeakSet[tcp.Wire] = weakref.WeakSet()
+        self._channels: weakref.WeakSet[Channel] = weakref.WeakSet()
+        self._ssh = shutil.which("ssh")
+        self._library: Library | None = None
+        self._system: SystemSsh | None = None
+
+    def preload(self) -> None:
+        """Import Fabric and paramiko now, for a caller that has a thread to spare."""
+        self._get_library()
+
+    def open(self, name: str, target: str, command: str) -> Channel:
+        """Run `command` on the host. Closing the channel closes its connection. Raises Unreachable."""
+        try:
+            settings = self._settings_for(target)
+            with self._lock:
+                gate = self._gates.setdefault(settings.first_hop, Gate(self._closed))
+            channel = gate.through(lambda: self._connect(target, settings, command))
+            with self._lock:
+                if not self._closed.is_set():
+                    self._channels.add(channel)
+                    return channel
+            channel.close()
+            raise failures.cancelled()
+        except failures.Failure as failure:
+            raise Unreachable(Finding(failure.cause, failure.remedy, (name,))) from failure
+        except OSError as error:
+            remedy = "raise the limit with `ulimit -n 4096`" if error.errno == errno.EMFILE else "check this machine"
+            raise Unreachable(Finding(f"cannot start a connection: {error}", remedy, (name,))) from error
+
+    def close(self) -> None:
+        """End every channel, and every `open` that is under way."""
+        with self._lock:
+            self._closed.set()
+            wires, channels = list(self._wires), list(self._channels)
+        for wire in wires:
+            wire.hang_up()
+        for each in (*channels, self._library, self._system):
+            if each:
+                each.close()
+
+    def _settings_for(self, target: str) -> Settings:
+        if self._ssh is None:
+            raise failures.Failure(
+                "this machine has no `ssh` on its PATH", "install OpenSSH's client (on Debian, openssh-client)"
+            )
+        if target not in self._settings:
+            try:
+                parsed = parse_target(target)
+            except ValueError as error:
+                raise failures.Failure(str(error), "write it as host, user@host or user@host:port") from None
+            with self._readers:
+                if self._closed.is_set():
+                    raise failures.cancelled()
+                self._settings[target] = read_settings(self._ssh, parsed)
+        return self._settings[target]
+
+    def _connect(self, target: str, settings: Settings, command: str) -> Channel:
+        if target not in self._beyond_library and settings.plain:
+            known = self._known_hosts.keys(settings.known_as, settings.known_hosts_files)
+            with contextlib.suppress(failures.NeedsSystemSsh):
+                if known:
+                    return self._connect_by_library(settings, known, command)
+        channel = self._get_system().open(settings, command)
+        self._beyond_library.add(target)
+        return channel
+
+    def _connect_by_library(self, settings: Settings, known: list[HostKey], command: str) -> Channel:
+        wire = tcp.connect(settings)  # first, so that sshd gets ready while paramiko is imported
+        try:
+            with self._lock:
+                if self._closed.is_set():
+                    raise failures.cancelled()
+                self._wires.add(wire)
+            return self._get_library().open(wire, settings, known, command)
+        except BaseException:
+            wire.close()
+            raise
+
+    def _get_library(self) -> "Library":
+        with self._loading:
+            if self._library is None:
+                from launcher.remote.ssh.library import Library
+
+                self._library = Library()
+            return self._library
+
+    def _get_system(self) -> "SystemSsh":
+        from launcher.remote.ssh.system import SystemSsh
+
+        assert self._ssh
+        with self._lock:
+            if self._closed.is_set():
+                raise failures.cancelled()
+            if self._system is None:
+                self._system = SystemSsh(self._ssh, self._prompter, self._closed)
+            return self._system

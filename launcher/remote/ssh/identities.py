@@ -1,0 +1,88 @@
+"""The user's keys that sign without a question: unencrypted files, and what the agent holds."""
+
+import base64
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import paramiko
+
+from launcher.remote.ssh.settings import Settings
+
+_ORDINARY = ("ssh-ed25519", "ssh-rsa", "ecdsa-sha2-nistp256", "ecdsa-sha2-nistp384", "ecdsa-sha2-nistp521")
+
+
+class _SharedAgent(paramiko.Agent):
+    """One connection for all hosts. The agent's protocol has no request ids, so callers take turns."""
+
+    def __init__(self) -> None:
+        self._turn = threading.Lock()
+        super().__init__()
+
+    def _send_message(self, message: Any) -> Any:
+        with self._turn:
+            return super()._send_message(message)  # type: ignore[misc]
+
+
+class Identities:
+    """Parses each key once, and only when it is about to be offered."""
+
+    def __init__(self) -> None:
+        self._files: dict[str, paramiko.PKey | None] = {}
+        self._lock = threading.Lock()
+        self._agent: paramiko.Agent | None = None
+        self._held: list[paramiko.PKey] | None = None
+
+    def keys(self, settings: Settings) -> Iterator[paramiko.PKey]:
+        """In ssh's order: the agent's keys that the settings name, its other keys, and then the files."""
+        paths = settings.identity_files
+        held = self._agent_keys()
+        named = {_public_blob(path) for path in paths} if held else set()
+        offered = [key for key in held if key.asbytes() in named]
+        if not settings.get("identitiesonly"):
+            offered += [key for key in held if key.asbytes() not in named]
+        yield from offered
+        for path in paths:
+            key = self._file_key(path)
+            if key is not None and all(key.asbytes() != other.asbytes() for other in offered):
+                yield key
+
+    def close(self) -> None:
+        if self._agent:
+            self._agent.close()
+
+    def _agent_keys(self) -> list[paramiko.PKey]:
+        with self._lock:
+            if self._held is None:
+                try:
+                    self._agent = _SharedAgent()
+                    self._held = [key for key in self._agent.get_keys() if key.get_name() in _ORDINARY]
+                except (paramiko.SSHException, OSError):
+                    self._held = []
+            return self._held
+
+    def _file_key(self, path: str) -> paramiko.PKey | None:
+        with self._lock:
+            if path not in self._files:
+                self._files[path] = _load(path)
+            return self._files[path]
+
+
+def _public_blob(path: str) -> bytes | None:
+    try:
+        return base64.b64decode(Path(path.removesuffix(".pub") + ".pub").read_bytes().split()[1])
+    except (OSError, ValueError, IndexError):
+        return None
+
+
+def _load(path: str) -> paramiko.PKey | None:
+    try:
+        status = os.stat(path)
+        if sys.platform != "win32" and status.st_uid == os.getuid() and status.st_mode & 0o077:
+            return None  # ssh refuses a key that others can read
+        return paramiko.PKey.from_path(path)
+    except Exception:  # encrypted, on a hardware token, or damaged: each raises a type of its own
+        return None

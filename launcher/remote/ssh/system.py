@@ -1,0 +1,124 @@
+"""Connections through the system's ssh, for all that paramiko would get wrong."""
+
+import contextlib
+import os
+import re
+import sys
+import threading
+import time
+from collections.abc import Iterator
+
+from launcher.remote.channel import Prompter
+from launcher.remote.process import ProcessChannel
+from launcher.remote.ssh import failures
+from launcher.remote.ssh.answers import Login
+from launcher.remote.ssh.askpass import Askpass
+from launcher.remote.ssh.settings import LOGIN_TIMEOUT, Settings
+
+# ssh shows its progress only in its debug log. The second forms are those of a ControlMaster's client.
+_GREETED = re.compile(r"^debug1: Remote protocol version", re.MULTILINE)
+_STARTED = re.compile(r"^debug1: (Sending command|mux_client_request_session: master session id)", re.MULTILINE)
+_CHATTER = re.compile(
+    r"^(debug\d: |OpenSSH_|Authenticated (to|using) |Transferred: |Bytes per second: |Killed by signal ).*\n?",
+    re.MULTILINE,
+)
+LOG_LIMIT = 1 << 20
+PROXY_ALLOWANCE = 3.0  # seconds for each further login that comes before the host's greeting
+# What suits the user's interactive logins, but would break a byte stream or clash between hosts.
+_ALWAYS = ("LogLevel=DEBUG1", "ClearAllForwardings=yes", "PermitLocalCommand=no", "VisualHostKey=no")
+# Older versions refuse these, so each is passed only if `ssh -G` printed it.
+_IF_KNOWN = {"remotecommand": "none", "sessiontype": "default", "stdinnull": "no", "forkafterauthentication": "no"}
+
+
+class SshChannel(ProcessChannel):
+    def error_text(self, limit: int = 8192) -> str:
+        return _CHATTER.sub("", self.log())[-limit:].replace("\r\n", "\n")
+
+    def log(self) -> str:
+        return super().error_text(LOG_LIMIT)
+
+
+class SystemSsh:
+    def __init__(self, program: str, prompter: Prompter | None, closed: threading.Event) -> None:
+        self._program, self._closed = program, closed
+        self._own_askpass = os.environ.get("SSH_ASKPASS_REQUIRE") in ("force", "prefer")
+        can_ask = prompter and not self._own_askpass and sys.platform != "win32"
+        self._askpass = Askpass(prompter) if prompter and can_ask else None
+        self._spawning = threading.Lock()  # a spawn needs five descriptors for a moment
+
+    def open(self, settings: Settings, command: str) -> SshChannel:
+        login = Login(settings.target)
+        argv = [self._program, "-T", "-x", *self._options(settings), *settings.target.arguments(), command]
+        with self._asking(login) as variables:
+            with self._spawning:
+                channel = SshChannel(argv, {**os.environ, **variables}, grace=0.1)
+            try:
+                self._await_session(channel, settings, login)
+            except BaseException:
+                channel.close()
+                raise
+        return channel
+
+    def close(self) -> None:
+        if self._askpass:
+            self._askpass.close()
+
+    def _options(self, settings: Settings) -> list[str]:
+        options = [*_ALWAYS, *(f"{key}={value}" for key, value in _IF_KNOWN.items() if key in settings.values)]
+        if not self._askpass and not self._own_askpass:
+            options.append("BatchMode=yes")
+        if settings.values.get("serveraliveinterval") == "0":
+            options.append("ServerAliveInterval=15")
+        if not settings.get("controlpersist"):
+            options.append("ControlMaster=no")  # a master that ends with us would take the user's sessions along
+        return [f"-o{option}" for option in options]
+
+    @contextlib.contextmanager
+    def _asking(self, login: Login) -> Iterator[dict[str, str]]:
+        if self._askpass:
+            with self._askpass.serving(login) as variables:
+                yield variables
+        else:
+            # A jump host's ssh gets none of our options, and would open a dialog.
+            yield {} if self._own_askpass else {"SSH_ASKPASS_REQUIRE": "never"}
+
+    def _await_session(self, channel: SshChannel, settings: Settings, login: Login) -> None:
+        # The clock is ours and not ConnectTimeout, which would run on while the user answers a jump host.
+        since, pause = time.monotonic(), 0.005
+        while not self._closed.wait(pause):
+            ended = channel.exit_code is not None
+            log = channel.log()
+            if _STARTED.search(log):
+                return
+            if ended:
+                could_ask = bool(self._askpass or self._own_askpass)
+                raise failures.explain(channel.error_text(), settings.target, settings.place, could_ask=could_ask)
+            if login.waiting:
+                since = time.monotonic()
+            greeted = bool(_GREETED.search(log))
+            limit = LOGIN_TIMEOUT if greeted or self._own_askpass else _greeting_timeout(settings)
+            waited = time.monotonic() - since
+            if waited > limit:
+                raise _stalled(settings, channel.error_text()) if greeted else failures.silent(settings.place, limit)
+            if self._askpass and waited > 1:
+                # Tailscale and single sign-on proxies print a link, and wait until it has been visited.
+                for line in re.findall(r"^.*https://.*(?=\n)", channel.error_text(), re.MULTILINE):
+                    self._askpass.answers.tell(line)
+            pause = min(0.1, max(pause, waited / 20))
+        raise failures.cancelled()
+
+
+def _greeting_timeout(settings: Settings) -> float:
+    if settings.get("connecttimeout"):
+        return settings.connect_timeout * int(settings.get("connectionattempts") or 1)
+    jumps = settings.get("proxyjump")
+    hops = len(jumps.split(",")) if jumps else bool(settings.get("proxycommand"))
+    return settings.connect_timeout + PROXY_ALLOWANCE * hops
+
+
+def _stalled(settings: Settings, said: str) -> failures.Failure:
+    last = said.strip().splitlines()[-1:]
+    return failures.Failure(
+        ": ".join([f"{settings.place} answered, but the login did not finish within {LOGIN_TIMEOUT:g} s", *last]),
+        f"run `{settings.target.command('ssh')}` to see what it waits for",
+    )
