@@ -97,6 +97,9 @@ def devices(value: Any) -> tuple[int, ...]:
 
 
 def rdma_device(value: Any) -> str:
+    """Several links toward one rank are joined with commas."""
+    if isinstance(value, list):
+        return ",".join(map(text, value))
     return "" if value == "" else text(value)
 
 
