@@ -7,8 +7,9 @@ import socket
 import subprocess
 from pathlib import Path
 
+from tests.support import lab
 from tests.support.leaks import OWNER_VARIABLE
-from tests.support.needs import need_program
+from tests.support.needs import need, need_program
 from tests.support.waiting import wait_until
 
 
@@ -23,10 +24,18 @@ def make_key(path, kind="ed25519", passphrase=""):
     return Path(f"{path}.pub").read_text().strip()
 
 
+def _with_password(argv, password, shadow):
+    """sshd checks /etc/shadow, so it gets one of its own in a mount namespace."""
+    need(lab.available(), "root, to give an sshd a password file of its own")
+    hashed = password and subprocess.check_output([need_program("openssl"), "passwd", "-6", password], text=True)
+    shadow.write_text(f"root:{hashed.strip()}:20000::::::\n")
+    return ["unshare", "--mount", "sh", "-c", 'mount --bind "$0" /etc/shadow && exec "$@"', shadow, *argv]
+
+
 class Sshd:
     """Lets the current user in, to a home of its own. `settings` are sshd_config lines, and win over the usual ones."""
 
-    def __init__(self, folder, authorized, *settings, key_kinds=("ed25519",)):
+    def __init__(self, folder, authorized, *settings, key_kinds=("ed25519",), password=None):
         self.home, self.log = folder / "home", folder / "sshd.log"
         self.authorized_keys = self.home / ".ssh/authorized_keys"
         self.authorized_keys.parent.mkdir(parents=True)
@@ -38,6 +47,7 @@ class Sshd:
         self.mark = f"TEST_HOST={folder}"
         lines = [
             *settings,
+            *(["PasswordAuthentication yes"] * (password is not None)),
             *(f"HostKey {folder}/host_{kind}" for kind in key_kinds),
             f"ListenAddress 127.0.0.1:{self.port}",
             f"AuthorizedKeysFile {self.authorized_keys}",
@@ -51,6 +61,8 @@ class Sshd:
             os.makedirs("/run/sshd", exist_ok=True)
         self.log.touch()
         argv = [need_program("sshd"), "-D", "-f", folder / "sshd_config", "-E", self.log]
+        if password is not None:
+            argv = _with_password(argv, password, folder / "shadow")
         self._process = subprocess.Popen(argv, stdin=subprocess.DEVNULL, start_new_session=True)
         wait_until(lambda: self._listening() or self._process.poll() is not None, "sshd to listen", interval=0.01)
         assert self._listening(), self.log.read_text()

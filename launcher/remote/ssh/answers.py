@@ -1,19 +1,21 @@
 """Answers ssh's questions, asking the user as seldom as possible. Secrets stay in this process's memory."""
 
+import contextlib
 import re
 import threading
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 from launcher.remote.channel import Prompter
+from launcher.remote.ssh.failures import LoginRefused
 from launcher.remote.ssh.target import Target
 
 _PASSWORD = re.compile(r"(\S.*'s |\(.+\) )?password( for \S+)?: ?", re.IGNORECASE)
-_ANY_HOST = "password"
 
 
 @dataclass(eq=False)
 class Login:
-    """One run of ssh."""
+    """One attempt to connect to one host."""
 
     target: Target
     asked: set[str] = field(default_factory=set)  # ssh repeats a question when the answer was wrong
@@ -29,12 +31,30 @@ class Answers:
         self._changed = threading.Condition()
         self._floor: Login | None = None  # who may talk to the user
         self._on_trial: tuple[str, str] | None = None  # its question, and the user's answer
-        self._secrets: dict[str, str] = {}  # by question, and the latest password under _ANY_HOST
+        self._secrets: dict[Hashable, str] = {}
         self._verdicts: dict[str, bool] = {}
         self._told: set[str] = set()
         self._advised = False
 
-    def answer(self, login: Login, question: str, style: str) -> str | None:
+    @contextlib.contextmanager
+    def login(self, target: Target) -> Iterator[Login]:
+        login, wrong = Login(target), None
+        try:
+            yield login
+        except LoginRefused as refusal:
+            question = self._on_trial[0] if self._on_trial else ""
+            # A jump host's password was right, if it is the host behind it that refused.
+            if "@" not in question or (refusal.account or "") in question:
+                wrong = question
+            raise
+        finally:
+            with self._changed:
+                login.ended = True
+                self._changed.notify_all()
+            if not login.waiting:
+                self._leave_floor(login, wrong)
+
+    def answer(self, login: Login, question: str, style: str = "") -> str | None:
         """`style` is ssh's SSH_ASKPASS_PROMPT. None declines."""
         login.waiting = True
         try:
@@ -52,17 +72,15 @@ class Answers:
         finally:
             login.waiting = False
 
+    def await_quiet(self, timeout: float) -> bool:
+        """Whether no question is open. A login begun during one would only queue, and use up sshd's patience."""
+        with self._changed:
+            return self._changed.wait_for(lambda: self._floor is None, timeout)
+
     def tell(self, text: str) -> None:
         if text not in self._told:
             self._told.add(text)
             self._prompter.tell(text)
-
-    def finish(self, login: Login, refused: bool) -> None:
-        with self._changed:
-            login.ended = True
-            self._changed.notify_all()
-        if not login.waiting:
-            self._leave_floor(login, wrong=self._on_trial[0] if refused and self._on_trial else None)
 
     def _leave_floor(self, login: Login, wrong: str | None = None) -> None:
         """The secret on trial is kept, unless it answered the question `wrong`."""
@@ -71,9 +89,7 @@ class Answers:
                 return
             if self._on_trial and self._on_trial[0] != wrong:
                 question, secret = self._on_trial
-                self._secrets[question] = secret
-                if _PASSWORD.fullmatch(question):
-                    self._secrets[_ANY_HOST] = secret
+                self._secrets.update(dict.fromkeys(_scopes(login, question), secret))
             self._floor = self._on_trial = None
             self._changed.notify_all()
 
@@ -98,7 +114,8 @@ class Answers:
         return self._verdicts[subject]
 
     def _secret(self, login: Login, question: str, password: bool) -> str:
-        secret = self._secrets.get(question, self._secrets.get(_ANY_HOST) if password else None)
+        scopes = _scopes(login, question)
+        secret = next((self._secrets[scope] for scope in scopes if scope in self._secrets), None)
         if secret == "":  # the user does not want to be asked
             return secret
         if secret is None or question in login.asked:
@@ -111,5 +128,12 @@ class Answers:
             self._on_trial = question, secret
             if not secret:
                 self._leave_floor(login)
+        else:
+            self._secrets[scopes[0]] = secret
         login.asked.add(question)
         return secret
+
+
+def _scopes(login: Login, question: str) -> list[Hashable]:
+    """Where an answer is filed, narrowest first. Hosts on forwarded ports of one address ask in the same words."""
+    return [(login.target, question), question, *(["any password"] if _PASSWORD.fullmatch(question) else [])]

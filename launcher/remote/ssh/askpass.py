@@ -17,16 +17,15 @@ import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
-from launcher.remote.channel import Prompter
 from launcher.remote.ssh.answers import Answers, Login
-from launcher.remote.ssh.failures import LoginRefused
+from launcher.remote.ssh.target import Target
 
 MAX_SOCKET_PATH = 100
 
 
 class Askpass:
-    def __init__(self, prompter: Prompter) -> None:
-        self.answers = Answers(prompter)
+    def __init__(self, answers: Answers) -> None:
+        self.answers = answers
         self._logins: dict[str, Login] = {}
         self._serial = itertools.count()
         self._closed = False
@@ -43,24 +42,21 @@ class Askpass:
         threading.Thread(target=self._accept, name="askpass", daemon=True).start()
 
     @contextlib.contextmanager
-    def serving(self, login: Login) -> Iterator[dict[str, str]]:
-        """Yields the variables for the ssh of that login."""
+    def serving(self, target: Target) -> Iterator[tuple[Login, dict[str, str]]]:
+        """Yields a login, and the variables for its ssh."""
         key = str(next(self._serial))
-        self._logins[key] = login
-        refused = False
-        try:
-            yield {
-                "DDPCTL_LOGIN": key,
-                "SSH_ASKPASS": str(self._program),
-                "SSH_ASKPASS_REQUIRE": "force",
-                "DISPLAY": os.environ.get("DISPLAY") or "none",  # before OpenSSH 8.4, this is the only switch
-            }
-        except LoginRefused:
-            refused = True
-            raise
-        finally:
-            del self._logins[key]
-            self.answers.finish(login, refused)
+        variables = {
+            "DDPCTL_LOGIN": key,
+            "SSH_ASKPASS": str(self._program),
+            "SSH_ASKPASS_REQUIRE": "force",
+            "DISPLAY": os.environ.get("DISPLAY") or "none",  # before OpenSSH 8.4, this is the only switch
+        }
+        with self.answers.login(target) as login:
+            self._logins[key] = login
+            try:
+                yield login, variables
+            finally:
+                del self._logins[key]
 
     def close(self) -> None:
         self._closed = True

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING
 from launcher.contract.errors import Finding, Unreachable
 from launcher.remote.channel import Channel, Prompter
 from launcher.remote.ssh import failures, tcp
+from launcher.remote.ssh.answers import Answers
 from launcher.remote.ssh.gate import Gate
 from launcher.remote.ssh.known_hosts import HostKey, KnownHosts
-from launcher.remote.ssh.settings import Settings, read_settings
+from launcher.remote.ssh.settings import Settings, has_own_askpass, read_settings
 from launcher.remote.ssh.target import parse_target
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ class Dialer:
     """For any number of threads. It remembers settings, keys and answers, so a reconnect asks nothing again."""
 
     def __init__(self, prompter: Prompter | None) -> None:
-        self._prompter = prompter
+        self._answers = Answers(prompter) if prompter and not has_own_askpass() else None
         self._closed = threading.Event()
         self._lock = threading.Lock()
         self._loading = threading.Lock()
@@ -92,6 +93,9 @@ class Dialer:
         return self._settings[target]
 
     def _connect(self, target: str, settings: Settings, command: str) -> Channel:
+        while self._answers and not self._answers.await_quiet(0.2):
+            if self._closed.is_set():
+                raise failures.cancelled()
         if target not in self._beyond_library and settings.plain:
             known = self._known_hosts.keys(settings.known_as, settings.known_hosts_files)
             with contextlib.suppress(failures.NeedsSystemSsh):
@@ -118,7 +122,7 @@ class Dialer:
             if self._library is None:
                 from launcher.remote.ssh.library import Library
 
-                self._library = Library()
+                self._library = Library(self._answers)
             return self._library
 
     def _get_system(self) -> "SystemSsh":
@@ -129,5 +133,5 @@ class Dialer:
             if self._closed.is_set():
                 raise failures.cancelled()
             if self._system is None:
-                self._system = SystemSsh(self._ssh, self._prompter, self._closed)
+                self._system = SystemSsh(self._ssh, self._answers, self._closed)
             return self._system

@@ -1,14 +1,19 @@
 """The user's keys that sign without a question: unencrypted files, and what the agent holds."""
 
 import base64
+import io
 import os
 import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import paramiko
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
+from cryptography.hazmat.primitives.asymmetric.rsa import RSAPrivateKey
+from cryptography.hazmat.primitives.serialization import load_pem_private_key, load_ssh_private_key
 
 from launcher.remote.ssh.settings import Settings
 
@@ -50,6 +55,14 @@ class Identities:
             if key is not None and all(key.asbytes() != other.asbytes() for other in offered):
                 yield key
 
+    def complete(self, settings: Settings) -> bool:
+        """Whether `keys` holds all that ssh would try, with none that is encrypted or on a hardware token."""
+        held = {key.asbytes() for key in self._agent_keys()}
+        if self._agent and len(self._agent.get_keys()) > len(self._agent_keys()):
+            return False
+        files = filter(os.path.exists, settings.identity_files)
+        return all(_public_blob(path) in held or self._file_key(path) is not None for path in files)
+
     def close(self) -> None:
         if self._agent:
             self._agent.close()
@@ -83,6 +96,17 @@ def _load(path: str) -> paramiko.PKey | None:
         status = os.stat(path)
         if sys.platform != "win32" and status.st_uid == os.getuid() and status.st_mode & 0o077:
             return None  # ssh refuses a key that others can read
-        return paramiko.PKey.from_path(path)
-    except Exception:  # encrypted, on a hardware token, or damaged: each raises a type of its own
-        return None
+        return _parse(Path(path).read_bytes())
+    except (OSError, ValueError, TypeError, UnsupportedAlgorithm, paramiko.SSHException):
+        return None  # missing, damaged, encrypted, or on a hardware token
+
+
+def _parse(data: bytes) -> paramiko.PKey:
+    """paramiko's own loader misreads some ECDSA keys, and spends 0.2 s testing an RSA key's primes; ssh does not."""
+    load = load_ssh_private_key if b"BEGIN OPENSSH PRIVATE KEY" in data else load_pem_private_key
+    key = load(data, None, unsafe_skip_rsa_key_validation=True)
+    if isinstance(key, RSAPrivateKey):
+        return paramiko.RSAKey(key=cast(Any, key))
+    if isinstance(key, EllipticCurvePrivateKey):
+        return paramiko.ECDSAKey(vals=(key, key.public_key()))
+    return paramiko.Ed25519Key(file_obj=io.StringIO(data.decode()))

@@ -14,6 +14,8 @@ import paramiko
 from paramiko.common import cMSG_CHANNEL_REQUEST
 
 from launcher.remote.ssh import failures
+from launcher.remote.ssh.answers import Answers
+from launcher.remote.ssh.authentication import Authentication
 from launcher.remote.ssh.identities import Identities
 from launcher.remote.ssh.known_hosts import HostKey
 from launcher.remote.ssh.settings import LOGIN_TIMEOUT, Settings
@@ -63,23 +65,6 @@ class _OnlyKnown(paramiko.MissingHostKeyPolicy):
     def missing_host_key(self, client: paramiko.SSHClient, hostname: str, key: paramiko.PKey) -> None:
         if key.asbytes() not in self._blobs:
             raise failures.NeedsSystemSsh
-
-
-class _Login:
-    """An authentication strategy, as paramiko's client calls one."""
-
-    def __init__(self, user: str, keys: Iterable[paramiko.PKey]) -> None:
-        self._user, self._keys = user, keys
-
-    def authenticate(self, transport: paramiko.Transport) -> None:
-        for key in self._keys:
-            if key.get_name() != "ssh-rsa" and key.get_name() not in transport.preferred_pubkeys:
-                continue
-            with contextlib.suppress(paramiko.AuthenticationException):
-                if transport.auth_publickey(self._user, key):
-                    break  # the server wants a second factor
-                return
-        raise failures.NeedsSystemSsh
 
 
 class LibraryChannel:
@@ -132,7 +117,8 @@ class LibraryChannel:
 
 
 class Library:
-    def __init__(self) -> None:
+    def __init__(self, answers: Answers | None) -> None:
+        self._answers = answers
         # paramiko logs a traceback for each failure that it also raises.
         logger = logging.getLogger(LOGGER)
         logger.propagate = False
@@ -148,17 +134,16 @@ class Library:
             transport.handshake_timeout = LOGIN_TIMEOUT
             return transport
 
-        user = settings.values["user"]
         connection = fabric.Connection(
             settings.hostname,
-            user=user,
+            user=settings.user,
             port=settings.port,
             config=self._config,
             connect_timeout=settings.connect_timeout + LOGIN_TIMEOUT,
             connect_kwargs={
                 "sock": wire,
                 "transport_factory": make_transport,
-                "auth_strategy": _Login(user, self._identities.keys(settings)),
+                "auth_strategy": Authentication(settings, self._identities, self._answers),
                 "banner_timeout": settings.connect_timeout,
                 "auth_timeout": LOGIN_TIMEOUT,
                 "channel_timeout": LOGIN_TIMEOUT,
@@ -173,6 +158,8 @@ class Library:
             transport = connection.client.get_transport()
             wire.hang_up()
             connection.client.close()
+            if isinstance(error, failures.Failure):
+                raise
             raise _verdict(error, settings, greeted=not transport or bool(transport.remote_version)) from error
         return LibraryChannel(connection, wire, session)
 

@@ -43,6 +43,10 @@ class Settings:
         return self.values["hostname"]
 
     @property
+    def user(self) -> str:
+        return self.values["user"]
+
+    @property
     def port(self) -> int:
         return int(self.values["port"])
 
@@ -111,6 +115,11 @@ def read_settings(ssh: str, target: Target) -> Settings:
         said = "; ".join(done.stderr.decode(errors="replace").strip().splitlines()[:3])
         raise Failure(f"ssh cannot read its settings: {said}", f"get `{target.command('ssh')}` to work")
     return Settings(target, values, tuple(value for key, value in pairs if key == "identityfile"))
+
+
+def has_own_askpass() -> bool:
+    """Whether the user has told ssh to put its questions to a program."""
+    return os.environ.get("SSH_ASKPASS_REQUIRE") in ("force", "prefer")
 
 
 def _expand(path: str) -> str:

@@ -6,14 +6,14 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Iterator
 
-from launcher.remote.channel import Prompter
 from launcher.remote.process import ProcessChannel
 from launcher.remote.ssh import failures
-from launcher.remote.ssh.answers import Login
+from launcher.remote.ssh.answers import Answers, Login
 from launcher.remote.ssh.askpass import Askpass
-from launcher.remote.ssh.settings import LOGIN_TIMEOUT, Settings
+from launcher.remote.ssh.explain import explain
+from launcher.remote.ssh.settings import LOGIN_TIMEOUT, Settings, has_own_askpass
+from launcher.remote.ssh.target import Target
 
 # ssh shows its progress only in its debug log. The second forms are those of a ControlMaster's client.
 _GREETED = re.compile(r"^debug1: Remote protocol version", re.MULTILINE)
@@ -39,17 +39,15 @@ class SshChannel(ProcessChannel):
 
 
 class SystemSsh:
-    def __init__(self, program: str, prompter: Prompter | None, closed: threading.Event) -> None:
+    def __init__(self, program: str, answers: Answers | None, closed: threading.Event) -> None:
         self._program, self._closed = program, closed
-        self._own_askpass = os.environ.get("SSH_ASKPASS_REQUIRE") in ("force", "prefer")
-        can_ask = prompter and not self._own_askpass and sys.platform != "win32"
-        self._askpass = Askpass(prompter) if prompter and can_ask else None
+        self._own_askpass = has_own_askpass()
+        self._askpass = Askpass(answers) if answers and sys.platform != "win32" else None
         self._spawning = threading.Lock()  # a spawn needs five descriptors for a moment
 
     def open(self, settings: Settings, command: str) -> SshChannel:
-        login = Login(settings.target)
         argv = [self._program, "-T", "-x", *self._options(settings), *settings.target.arguments(), command]
-        with self._asking(login) as variables:
+        with self._asking(settings.target) as (login, variables):
             with self._spawning:
                 channel = SshChannel(argv, {**os.environ, **variables}, grace=0.1)
             try:
@@ -73,14 +71,11 @@ class SystemSsh:
             options.append("ControlMaster=no")  # a master that ends with us would take the user's sessions along
         return [f"-o{option}" for option in options]
 
-    @contextlib.contextmanager
-    def _asking(self, login: Login) -> Iterator[dict[str, str]]:
+    def _asking(self, target: Target) -> contextlib.AbstractContextManager[tuple[Login, dict[str, str]]]:
         if self._askpass:
-            with self._askpass.serving(login) as variables:
-                yield variables
-        else:
-            # A jump host's ssh gets none of our options, and would open a dialog.
-            yield {} if self._own_askpass else {"SSH_ASKPASS_REQUIRE": "never"}
+            return self._askpass.serving(target)
+        # A jump host's ssh gets none of our options, and would open a dialog.
+        return contextlib.nullcontext((Login(target), {} if self._own_askpass else {"SSH_ASKPASS_REQUIRE": "never"}))
 
     def _await_session(self, channel: SshChannel, settings: Settings, login: Login) -> None:
         # The clock is ours and not ConnectTimeout, which would run on while the user answers a jump host.
@@ -92,7 +87,7 @@ class SystemSsh:
                 return
             if ended:
                 could_ask = bool(self._askpass or self._own_askpass)
-                raise failures.explain(channel.error_text(), settings.target, settings.place, could_ask=could_ask)
+                raise explain(channel.error_text(), settings, could_ask=could_ask)
             if login.waiting:
                 since = time.monotonic()
             greeted = bool(_GREETED.search(log))
