@@ -18,7 +18,7 @@ def output_of(argv: Sequence[str], timeout: float = 10.0) -> str:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env={**os.environ, "LC_ALL": "C"},
+            env={**os.environ, "LC_ALL": "C", "TZ": "UTC0"},  # the same text for every caller
             creationflags=CREATE_NO_WINDOW if os.name == "nt" else 0,
         )
     except OSError:
