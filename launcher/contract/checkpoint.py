@@ -9,6 +9,18 @@ from typing import Any, NamedTuple, Optional
 
 # A host that was sent only some tensors finds the list of all of them here.
 MANIFEST = "ddpctl-tensors.json"
+# Everything but the weights that a server reads: settings, tokenizer and chat template.
+MODEL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "model.safetensors.index.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.*",
+)
 
 EMBEDDING, HEAD, SHARED = "embedding", "head", "shared"
 NOT_TEXT = ("vision_tower", "vision_model", "visual", "multi_modal_projector", "mtp")
@@ -129,7 +141,9 @@ def _read_header(folder: str, name: str) -> list[Tensor]:
             tensors = []
             for key, entry in header.items():
                 begin, end = entry["data_offsets"]
-                tensors.append(Tensor(key, entry["dtype"], tuple(entry["shape"]), end - begin, name, 8 + length + begin))
+                tensors.append(
+                    Tensor(key, entry["dtype"], tuple(entry["shape"]), end - begin, name, 8 + length + begin)
+                )
         except (ValueError, LookupError, TypeError, AttributeError):
             raise ValueError(f"{name} is not a safetensors file (a Git LFS pointer, perhaps)") from None
         if any(tensor.offset + tensor.size > os.fstat(file.fileno()).st_size for tensor in tensors):

@@ -1,1 +1,1 @@
-"""Model files on the controller: fetching, measuring and cutting them up."""
+"""Language models on the controller: finding, measuring and slicing them, without torch."""

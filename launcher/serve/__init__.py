@@ -1,1 +1,1 @@
-"""The inference server. Shipped to hosts, where it runs as an ordinary job."""
+"""The inference server: one rank per pipeline stage, and an OpenAI-compatible API on rank 0. Shipped to the hosts."""

@@ -1,0 +1,86 @@
+"""The files that one host needs, read straight out of the model's own.
+
+Each layer is a file, so when free memory moves the split, only the layers that changed hosts travel.
+"""
+
+import json
+import struct
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from launcher.contract.checkpoint import MANIFEST, Tensor
+from launcher.contract.errors import Finding, Refused
+from launcher.models.source import Source
+
+_CHUNK = 4 * 2**20
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A file that is never stored on the controller: some bytes, then stretches of other files."""
+
+    name: str
+    head: bytes = b""
+    stretches: tuple[tuple[Path, int, int], ...] = ()  # path, offset, length
+
+    @property
+    def size(self) -> int:
+        return len(self.head) + sum(length for _, _, length in self.stretches)
+
+    def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
+        stop = self.size if stop is None else stop
+        buffer = bytearray(self.head[start:stop])
+        position = len(self.head)
+        for path, offset, length in self.stretches:
+            begin, end = max(start - position, 0), min(stop - position, length)
+            position += length
+            with path.open("rb") as file:
+                file.seek(offset + begin)
+                while begin < end:
+                    data = file.read(min(_CHUNK, end - begin))
+                    if not data:
+                        raise Refused(Finding(f"{path} changed while it was being sent", "start again"))
+                    begin += len(data)
+                    buffer += data
+                    if len(buffer) >= _CHUNK:
+                        yield bytes(buffer)
+                        buffer.clear()
+        if buffer or not self.size:
+            yield bytes(buffer)
+
+
+def slice_for(source: Source, layers: range) -> list[Piece]:
+    checkpoint = source.checkpoint
+    by_part: dict[str | None, list[Tensor]] = defaultdict(list)
+    for tensor in checkpoint.tensors:
+        by_part[checkpoint.part_of(tensor.name)].append(tensor)
+    listed = [t._replace(file=_file_name(part), offset=0) for part, tensors in by_part.items() for t in tensors]
+    small = [path for path in source.small_files() if layers.start == 0 or path.name == "config.json"]
+    return [
+        *(Piece(path.name, stretches=((path, 0, path.stat().st_size),)) for path in small),
+        Piece(MANIFEST, json.dumps({"tensors": listed}).encode()),
+        *(
+            _safetensors(_file_name(part), source.folder, by_part[part])
+            for part in sorted(checkpoint.parts_for(layers))
+            if part in by_part
+        ),
+    ]
+
+
+def _file_name(part: str | None) -> str:
+    return f"model-{part}.safetensors" if part else ""
+
+
+def _safetensors(name: str, folder: Path, tensors: list[Tensor]) -> Piece:
+    # Widest type first, so that every tensor stays aligned.
+    tensors = sorted(tensors, key=lambda tensor: (-tensor.size // max(tensor.elements, 1), tensor.name))
+    header, offset = {}, 0
+    for tensor in tensors:
+        span = [offset, offset := offset + tensor.size]
+        header[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": span}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    stretches = tuple((folder / tensor.file, tensor.offset, tensor.size) for tensor in tensors)
+    return Piece(name, struct.pack("<Q", len(text)) + text, stretches)

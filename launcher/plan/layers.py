@@ -1,0 +1,106 @@
+"""Which rank runs which of a model's layers."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from launcher.contract.errors import ConfigError, Finding, Refused
+from launcher.contract.wording import counted, size
+
+# Python, the engine and the temporaries of one step.
+RUNTIME = 600 * 10**6
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What a model takes in memory, in bytes."""
+
+    layers: tuple[int, ...]
+    embedding: int  # on the first rank
+    head: int  # on the last
+    shared: int  # on all
+    cache: int  # for one token in one layer
+
+
+@dataclass(frozen=True)
+class Room:
+    """One rank's place."""
+
+    host: str
+    memory: int
+    layers: int | None = None  # as the user has set it
+
+
+@dataclass(frozen=True)
+class Split:
+    layers: tuple[range, ...]
+    weights: tuple[int, ...]
+    cache_tokens: int  # how many tokens all ranks have room to cache
+
+
+def split_layers(sizes: Sizes, rooms: Sequence[Room], context: int) -> Split:
+    """The split whose fullest rank is least full. Each must have room for one sequence of `context` tokens."""
+    count = len(sizes.layers)
+    _check_counts(count, rooms)
+    before = [0, *itertools.accumulate(sizes.layers)]
+
+    def weights(start: int, stop: int) -> int:
+        ends = sizes.embedding * (start == 0) + sizes.head * (stop == count)
+        return before[stop] - before[start] + ends + sizes.shared
+
+    def need(start: int, stop: int) -> int:
+        return RUNTIME + weights(start, stop) + (stop - start) * sizes.cache * context
+
+    # For each number of layers placed so far: the worst overflow, the sum of squared loads, and the bounds.
+    # Squares spread the load among all ranks, where the worst alone would leave the others arbitrary.
+    best: dict[int, tuple[float, float, tuple[int, ...]]] = {0: (0, 0, (0,))}
+    for room in rooms:
+        reached: dict[int, tuple[float, float, tuple[int, ...]]] = {}
+        for start, (overflow, squares, bounds) in best.items():
+            for stop in range(start + (room.layers or 1), min(start + (room.layers or count), count) + 1):
+                load = need(start, stop) - RUNTIME
+                option = (
+                    max(overflow, need(start, stop) - room.memory),
+                    squares + load**2 / max(room.memory - RUNTIME, 1),
+                    (*bounds, stop),
+                )
+                reached[stop] = min(option, reached.get(stop, option))
+        best = reached
+    overflow, _, bounds = best[count]
+    spans = list(itertools.pairwise(bounds))
+    if overflow:
+        raise Refused(_too_large(rooms, spans, [need(*span) for span in spans], weights(0, count), context))
+    # Only half of what is spare: a cache is copied when it grows, and MLX pads the ones in a batch.
+    spare = min(
+        (room.memory - need(start, stop)) // 2 // max((stop - start) * sizes.cache, 1)
+        for room, (start, stop) in zip(rooms, spans, strict=True)
+    )
+    return Split(tuple(range(*span) for span in spans), tuple(weights(*span) for span in spans), context + spare)
+
+
+def _check_counts(count: int, rooms: Sequence[Room]) -> None:
+    if len(rooms) > count:
+        raise Refused(Finding(f"the model has {counted(count, 'layer')}, too few for {len(rooms)} ranks", "use fewer"))
+    starved = tuple(dict.fromkeys(room.host for room in rooms if room.layers == 0))
+    if starved:
+        raise ConfigError(Finding("`layers` leaves a rank without a layer", "raise it, or lower `procs`", starved))
+    given = sum(room.layers or 0 for room in rooms)
+    others = sum(room.layers is None for room in rooms)
+    if given + others > count or (not others and given != count):
+        rest = f", of which the other {counted(others, 'rank')} must have one each" if others else ""
+        message = f"`layers` adds up to {given}, but the model has {count}{rest}"
+        raise ConfigError(Finding(message, "change `layers`, or leave it out to split by free memory"))
+
+
+def _too_large(
+    rooms: Sequence[Room], spans: Sequence[tuple[int, int]], needs: Sequence[int], weights: int, context: int
+) -> Finding:
+    shares = "; ".join(
+        f"{room.host} would need {size(need)} for {counted(stop - start, 'layer')} and has {size(room.memory)}"
+        for room, (start, stop), need in zip(rooms, spans, needs, strict=True)
+    )
+    message = f"the model does not fit, with {size(weights)} of weights and a context of {context:,} tokens: {shares}"
+    pinned = "change `layers`, " if any(room.layers for room in rooms) else ""
+    return Finding(
+        message, f"{pinned}free some memory, add a host, or choose a smaller `dtype`, `max_context` or model"
+    )

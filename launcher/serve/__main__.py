@@ -1,0 +1,3 @@
+from launcher.serve.main import main
+
+main()

@@ -1,0 +1,66 @@
+import json
+
+import pytest
+
+from launcher.contract.errors import Refused
+from launcher.serve.architectures import MLX, MLX_WINDOWED
+from tests.support.models import mlx_logits, pipeline, tiny_model, torch_logits, worst_error
+from tests.support.needs import need_module
+
+need_module("mlx_lm")
+
+
+@pytest.mark.parametrize("architecture", sorted(MLX))
+def test_uneven_and_mixed_stages_give_the_logits_of_transformers(architecture, tmp_path):
+    settings = {} if architecture in MLX_WINDOWED else {"sliding_window": 24}
+    if architecture == "gemma3":
+        settings["vocab_size"] = 262208  # mlx-lm assumes it
+    expected = torch_logits(tiny_model(architecture, tmp_path, **settings))
+    assert worst_error(pipeline(tmp_path, ("mlx", 1), ("mlx", 3), ("mlx", 1)), expected) < 3e-4
+    assert worst_error(pipeline(tmp_path, ("torch", 1), ("mlx", 2), ("torch", 2)), expected) < 3e-4
+
+
+@pytest.mark.parametrize(("architecture", "bits"), [("llama", 4), ("qwen2", 8), ("qwen3_moe", 4), ("gemma3_text", 4)])
+def test_a_quantised_model_split_gives_what_it_gives_whole(architecture, bits, tmp_path):
+    folder = quantised(architecture, bits, tmp_path)
+    assert worst_error(pipeline(folder, ("mlx", 2), ("mlx", 1), ("mlx", 2)), mlx_logits(folder)) < 3e-4
+
+
+def test_a_stage_computes_with_nothing_but_its_own_weights(tmp_path):
+    import mlx.core as mx
+
+    whole = tiny_model("llama", tmp_path, vocab_size=20000, intermediate_size=4096)
+    expected, before = torch_logits(whole), mx.get_active_memory()
+    stages = pipeline(tmp_path, ("torch", 2), ("mlx", 1), ("torch", 2))
+    assert worst_error(stages, expected) < 3e-4
+    layer = sum(parameter.nbytes for parameter in whole.model.layers[2].parameters())
+    assert layer <= mx.get_active_memory() - before < 1.2 * layer
+    assert stages[1].sequences == 0
+
+
+def test_bfloat16_crosses_between_engines(tmp_path):
+    expected = torch_logits(tiny_model("qwen3", tmp_path, use_sliding_window=False))
+    assert (
+        1e-4 < worst_error(pipeline(tmp_path, ("mlx", 2), ("torch", 2), ("mlx", 1), dtype="bfloat16"), expected) < 0.5
+    )
+
+
+def test_a_missing_weight_is_refused_and_not_made_up(tmp_path):
+    tiny_model("llama", tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps({**config, "attention_bias": True}))
+    with pytest.raises(Refused, match="Missing"):
+        pipeline(tmp_path, ("mlx", 2))
+
+
+def quantised(architecture, bits, tmp_path):
+    from mlx_lm import utils
+
+    from launcher.serve.adapters.mlx import _older_names
+
+    tiny_model(architecture, tmp_path / "plain")
+    settings = _older_names(json.loads((tmp_path / "plain/config.json").read_text()))
+    model, config = utils.quantize_model(*utils.load_model(tmp_path / "plain", model_config=settings), 32, bits)
+    utils.save_model(tmp_path / "quantised", model)
+    utils.save_config(config, tmp_path / "quantised/config.json")
+    return tmp_path / "quantised"
