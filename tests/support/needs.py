@@ -12,6 +12,7 @@ TOOLS = Path(os.environ.get("DDPCTL_TOOLS", "/opt/ddpctl-tools"))  # where .ci/s
 
 def need(condition, what):
     """`what` completes "needs ...". Works in a test, in a fixture and at the top of a module."""
+    __tracebackhide__ = True
     if condition:
         return
     if os.environ.get("CI", "").lower() in ("true", "1"):

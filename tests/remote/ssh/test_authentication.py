@@ -165,6 +165,7 @@ def test_a_key_and_a_password_together(site):
 
 def test_a_jump_hosts_password_is_asked_for_once_and_typing_it_uses_up_no_time(site, monkeypatch):
     monkeypatch.setattr("launcher.remote.ssh.system._greeting_timeout", lambda _: 4)
+    site.client.config.write_text("KexAlgorithms curve25519-sha256\n")  # the cheapest, for a loaded machine
     password_hosts(site, jump=PASSWORD)
     server = site.host("gpu*", "ProxyJump jump")
     person = site.sit_down(PASSWORD)
@@ -182,3 +183,10 @@ def test_the_users_own_askpass_program_is_left_to_answer(site, monkeypatch):
     monkeypatch.setenv("SSH_ASKPASS_REQUIRE", "force")
     site.dialer = Dialer(None)
     assert site.reach("a", servers["a"]) == "ssh"
+
+
+def test_a_password_asked_through_pam_is_shared_too(site):
+    pam = ("UsePAM yes", "KbdInteractiveAuthentication yes", "PasswordAuthentication no")
+    servers = {name: site.host(name, server=site.server(*pam, authorized=NO_KEY, password=PASSWORD)) for name in "ab"}
+    person = site.sit_down(PASSWORD)
+    assert (site.reach_all(servers), len(person.asked)) == ({"ssh"}, 1)
