@@ -66,7 +66,7 @@ class SystemSsh:
         if not self._askpass and not self._own_askpass:
             options.append("BatchMode=yes")
         if settings.values.get("serveraliveinterval") == "0":
-            options.append("ServerAliveInterval=15")
+            options.append("ServerAliveInterval=11")  # ssh gives up after four intervals
         if not settings.get("controlpersist"):
             options.append("ControlMaster=no")  # a master that ends with us would take the user's sessions along
         return [f"-o{option}" for option in options]
