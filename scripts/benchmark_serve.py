@@ -2,6 +2,8 @@
 
     python scripts/benchmark_serve.py [--model NAME] [--rounds N]
 
+It needs ddpctl[serve], and accelerate for transformers' own pipeline.
+
 Every contender runs in float32 with one thread per process, and two processes on loopback stand for two hosts.
 All stay loaded and take turns on the same greedy requests, so that a change in the machine's load meets them all.
 """

@@ -88,11 +88,11 @@ def _read(folder: Path, name: str) -> Checkpoint:
 
 def _bar(advance: Callable[[int], None]) -> Any:
     """A progress bar for the hub's client that draws nothing."""
-    from tqdm import tqdm
+    from huggingface_hub.utils.tqdm import tqdm
 
-    class Bar(tqdm):  # type: ignore[misc]
+    class Bar(tqdm):
         def __init__(self, *args: Any, **settings: Any) -> None:
-            super().__init__(*args, **{**settings, "disable": True})
+            super().__init__(*args, **{**settings, "disable": True})  # type: ignore[no-untyped-call]
             advance(settings.get("initial", 0))
 
         def update(self, n: float | None = 1) -> None:

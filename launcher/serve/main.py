@@ -8,7 +8,7 @@ import sys
 import traceback
 from typing import NoReturn
 
-from launcher.contract.checkpoint import MODEL_FILES, Checkpoint, read_checkpoint
+from launcher.contract.checkpoint import Checkpoint, read_checkpoint
 from launcher.contract.errors import DdpctlError, Finding, Refused
 from launcher.serve import ring as links
 from launcher.serve.adapters import load_adapter
@@ -58,23 +58,22 @@ def _run(options: Options, rank: int, stages: int) -> NoReturn:
         listener = bind(options.listen, options.port)
     if stages > 1:
         links.join()
-    folder, checkpoint = _find(options.model)
+    checkpoint = _read(options.model)
     check_supported(checkpoint, [options.engine])
     split = options.ranges(checkpoint.layers, stages)
     layers = split[rank]
     dtype = checkpoint.dtype if options.dtype == "auto" else options.dtype
-    adapter = load_adapter(options.engine, folder, checkpoint, layers, dtype, options.device)
+    adapter = load_adapter(options.engine, options.model, checkpoint, layers, dtype, options.device)
     described = f"layers {layers.start}-{layers.stop - 1} of {checkpoint.layers}"
     log.info("stage %d: %s, %s on %s, %s", rank, described, options.engine, adapter.device, dtype)
     stage = Stage(adapter, last=rank == stages - 1)
     if listener is None:
         relay(stage, Ring(options.timeout))
-    _coordinate(options, folder, checkpoint, split, stage, listener, key)
+    _coordinate(options, checkpoint, split, stage, listener, key)
 
 
 def _coordinate(
     options: Options,
-    folder: str,
     checkpoint: Checkpoint,
     split: list[range],
     stage: Stage,
@@ -88,14 +87,14 @@ def _coordinate(
     from launcher.serve.api.server import HttpServer
     from launcher.serve.text import end_tokens, load_tokenizer
 
-    tokenizer = load_tokenizer(folder)
+    tokenizer = load_tokenizer(options.model)
     limits = (longest_context(checkpoint, [options.engine]), options.max_context, options.cache_tokens)
     context = min(limit for limit in limits if limit)
     scheduler = Scheduler(
         stages=len(split),
         max_batch=options.max_batch,
         cache_tokens=options.cache_tokens or context * options.max_batch,
-        end_tokens=end_tokens(folder, checkpoint, tokenizer),
+        end_tokens=end_tokens(options.model, checkpoint, tokenizer),
     )
     engine = Engine(scheduler, stage, Ring(options.timeout) if len(split) > 1 else None)
     engine.warm_up()
@@ -121,13 +120,8 @@ def _leave(number: int, frame: object) -> None:
     raise _Signalled(number)
 
 
-def _find(model: str) -> tuple[str, Checkpoint]:
+def _read(folder: str) -> Checkpoint:
     try:
-        folder = os.path.expanduser(model)
-        if not os.path.isdir(folder) and not os.path.isabs(folder):
-            from huggingface_hub import snapshot_download
-
-            folder = snapshot_download(model, allow_patterns=[*MODEL_FILES, "model*.safetensors"])
-        return folder, read_checkpoint(folder)
+        return read_checkpoint(folder)
     except (OSError, ValueError) as error:
-        raise Refused(Finding(f"cannot read the model {model}: {error}")) from None
+        raise Refused(Finding(f"cannot read the model in {folder}: {error}")) from None

@@ -49,7 +49,7 @@ def parse_options(arguments: Sequence[str] | None = None) -> Options:
         argument_default=argparse.SUPPRESS,
     )
     add = parser.add_argument
-    add("--model", required=True, help="a folder, or a hub name for each rank to download")
+    add("--model", required=True, metavar="FOLDER")
     add("--name", help="what the API calls the model (default: as --model)")
     add("--split", metavar="N,N...", help="how many layers each rank runs (default: even)")
     add("--engine", choices=("torch", "mlx"))

@@ -5,7 +5,9 @@ import numpy as np
 from launcher.contract.checkpoint import read_checkpoint
 from launcher.serve.adapters import load_adapter
 from launcher.serve.step import Row, Sampling
+from tests.support.needs import need
 
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYERS = 5
 VOCABULARY = 320
 
@@ -86,6 +88,16 @@ _QUIRKS = {
 # These wrap a language model and a vision tower.
 _WRAPPERS = {"gemma3": "gemma3_text", "qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": LAYERS, "depth": LAYERS}
+
+
+def real_model():
+    """Its folder in the hub's cache."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        return snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    except OSError as error:
+        need(False, f"the model {REAL_MODEL} ({error})")
 
 
 def tiny_model(architecture, folder, **settings):

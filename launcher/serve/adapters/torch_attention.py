@@ -54,13 +54,14 @@ def attend(
     counts = [len(row.tokens) for row, _ in ddpctl_step]
     pieces = zip(ddpctl_step, *(tensor.split_with_sizes(counts, 2) for tensor in (query, key, value)), strict=True)
     outputs = [
-        _attend_one(module, queries, *caches[id(module)].extend(row.position, keys, values), how)
+        _attend_one(module, queries, caches[id(module)].extend(row.position, keys, values), how)
         for (row, caches), queries, keys, values in pieces
     ]
     return torch.cat(outputs, 2).transpose(1, 2).contiguous(), None
 
 
-def _attend_one(module: Any, query: Any, keys: Any, values: Any, how: dict[str, Any]) -> Any:
+def _attend_one(module: Any, query: Any, cached: tuple[Any, Any], how: dict[str, Any]) -> Any:
+    keys, values = cached
     _, heads, count, width = query.shape
     window = how.get("sliding_window", getattr(module, "sliding_window", None))
     if window and keys.shape[2] >= window + count:

@@ -29,7 +29,7 @@ class _Elsewhere(torch.nn.Module):  # type: ignore[misc]
 
     def __init__(self, original: Any) -> None:
         super().__init__()
-        vars(self).update({key: value for key, value in vars(original).items() if not key.startswith("_")})
+        self.__dict__.update({key: value for key, value in vars(original).items() if not key.startswith("_")})
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return _Nothing()

@@ -177,7 +177,7 @@ def _message(message: Any, where: str) -> dict[str, str]:
     if any(message.get(key) for key in ("tool_calls", "function_call", "audio")):
         raise ApiError(400, f"{where}: tool calls and audio are not supported", where, "unsupported_parameter")
     content = message.get("content")
-    parts = content if isinstance(content, list) else [{"text": content}]
+    parts: list[Any] = content if isinstance(content, list) else [{"text": content}]
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
         raise ApiError(400, f"{where}.content must be a string or a list of text parts", f"{where}.content")
     name = {"name": message["name"]} if isinstance(message.get("name"), str) else {}

@@ -1,0 +1,116 @@
+"""A port on the controller that leads to a job's API."""
+
+import contextlib
+import functools
+import itertools
+import os
+import socket
+import threading
+from collections.abc import Iterator
+
+from launcher.config.model import Config, Host
+from launcher.contract.errors import ConfigError, DdpctlError, Finding, Refused
+from launcher.contract.events import Listener, ignore
+from launcher.host.calls.tunnel import Pump
+from launcher.remote.agent import Agent
+from launcher.remote.fleet import Fleet
+
+_EVERYWHERE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+def api_address(config: Config) -> tuple[str, int]:
+    """Where the API is, as seen from rank 0's host."""
+    if config.api is None:
+        raise ConfigError(Finding(f"{config.job.name} has no API", "add [serve] or [api] to the hosts file"))
+    listen = config.serve.listen if config.serve else "127.0.0.1"
+    return _EVERYWHERE.get(listen, listen), config.api.port
+
+
+def api_key(config: Config) -> str | None:
+    return os.environ.get(config.api.api_key_env) if config.api and config.api.api_key_env else None
+
+
+@contextlib.contextmanager
+def forward(config: Config, fleet: Fleet, host: Host, port: int = 0, listener: Listener = ignore) -> Iterator[str]:
+    """Gives the URL of the root of the API on `host`. Meanwhile, that host's agent must be left to the tunnel."""
+    target = api_address(config)
+    if host.local and port in (0, target[1]):
+        yield f"http://[{target[0]}]:{target[1]}" if ":" in target[0] else f"http://{target[0]}:{target[1]}"
+        return
+    try:
+        entrance = socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno else error
+        raise Refused(Finding(f"cannot listen on port {port} here: {reason}", "choose another with --port")) from None
+    with entrance, contextlib.closing(_Tunnel(entrance, fleet, host, target, listener)):
+        yield f"http://127.0.0.1:{entrance.getsockname()[1]}"
+
+
+class _Link:
+    """The connections that go through one agent."""
+
+    def __init__(self, agent: Agent) -> None:
+        self.agent = agent
+        self._pumps: dict[int, Pump] = {}
+        self._numbers = itertools.count()
+        threading.Thread(target=self._read, daemon=True).start()
+
+    def add(self, connection: socket.socket, target: tuple[str, int]) -> None:
+        number = next(self._numbers)
+        pump = self._pumps[number] = Pump(lambda: connection, functools.partial(self._send, number))
+        self.agent.send("tunnel.connect", number=number, address=target[0], port=target[1])
+        pump.start()
+
+    def _send(self, number: int, data: bytes) -> None:
+        if not data:
+            del self._pumps[number]
+        with contextlib.suppress(DdpctlError):  # the reader meets the same loss, and ends all connections
+            self.agent.send("tunnel.write", blob=data, number=number)
+
+    def _deliver(self, number: int, data: bytes) -> None:
+        if pump := self._pumps.get(number):
+            pump.feed(data)
+
+    def _read(self) -> None:
+        with contextlib.suppress(DdpctlError):
+            while True:
+                self.agent.receive(self._deliver)
+        self.agent.close()
+        for number in list(self._pumps):
+            self._deliver(number, b"")
+
+
+class _Tunnel:
+    """After a lost SSH connection, the next client makes a new one."""
+
+    def __init__(
+        self, entrance: socket.socket, fleet: Fleet, host: Host, target: tuple[str, int], listener: Listener
+    ) -> None:
+        self._entrance = entrance
+        self._agent = functools.partial(fleet.agent, host)
+        self._target = target
+        self._listener = listener
+        self._link = _Link(self._agent())
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._accept, daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join(1)
+        self._link.agent.close()
+
+    def _accept(self) -> None:
+        self._entrance.settimeout(0.1)  # closing a socket does not wake its accept() on every system
+        while not self._closed.is_set():
+            try:
+                connection, _ = self._entrance.accept()
+            except OSError:
+                continue
+            try:
+                if self._link.agent.closed:
+                    self._link = _Link(self._agent())
+                self._link.add(connection, self._target)
+            except DdpctlError as error:
+                connection.close()
+                self._listener(error.findings[0]._replace(severity="warning"))
