@@ -1,6 +1,6 @@
 """Problems as users see them: where, what, and what to do."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Optional
 
 
@@ -46,4 +46,19 @@ class Unreachable(Refused):
 def raise_on_errors(findings: Iterable[Finding]) -> None:
     errors = [finding for finding in findings if finding.severity == "error"]
     if errors:
-        raise Refused(*errors)
+        raise Refused(*fold_findings(errors))
+
+
+def fold_findings(findings: Iterable[Finding]) -> list[Finding]:
+    """One finding for all the hosts that have the same problem."""
+    folded: dict[Finding, dict[str, None]] = {}
+    for finding in findings:
+        folded.setdefault(finding._replace(hosts=()), {}).update(dict.fromkeys(finding.hosts))
+    return [finding._replace(hosts=tuple(hosts)) for finding, hosts in folded.items()]
+
+
+def merge_errors(errors: Sequence[DdpctlError]) -> DdpctlError:
+    kinds = {type(error) for error in errors}
+    merged = (kinds.pop() if len(kinds) == 1 else Refused)(*fold_findings(f for e in errors for f in e.findings))
+    merged.__cause__ = errors[0]
+    return merged

@@ -67,6 +67,32 @@ class Port(NamedTuple):
     number: int
     free: bool = True
     holder: Optional[PortHolder] = None
+    job: Optional[str] = None  # the live ddpctl job that has it
+
+
+class Question(NamedTuple):
+    """What a survey is to find out."""
+
+    job: str
+    host: str
+    workdir: str
+    env: dict[str, str]
+    python: Optional[str] = None
+    preferred: tuple[str, ...] = ()  # Pythons to try before those on the host's PATH
+    needs: tuple[str, ...] = ()  # distributions that the Python should have
+    script: Optional[str] = None
+    command: Optional[str] = None  # its first word
+    procs: Optional[int] = None
+    ports: Optional[dict[str, int]] = None  # by purpose
+    pinned: tuple[str, ...] = ()  # the purposes for which no other port will do
+    clear: bool = False  # end a dead run's process that holds one of them
+
+
+class Claim(NamedTuple):
+    granted: bool
+    live: tuple[str, ...] = ()  # runs
+    last_number: int = 0
+    leftovers: int = 0
 
 
 class Identity(NamedTuple):

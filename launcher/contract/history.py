@@ -18,6 +18,7 @@ class Begun(NamedTuple):
 class Attempted(NamedTuple):
     time: float
     attempt: int
+    clock_offset: float = 0.0  # the hub's clock less this host's
 
 
 class Spawned(NamedTuple):
@@ -125,6 +126,8 @@ class History(NamedTuple):
     lives: dict[str, Life]
     begun: Optional[Begun] = None
     attempt: int = -1
+    clock_offset: float = 0.0
+    started: Optional[float] = None  # the first attempt
     halting: Optional[Halting] = None
     condition: Condition = Condition(0.0)
     dumped: Optional[Dumped] = None
@@ -147,6 +150,7 @@ class View(NamedTuple):
     history: History
     alive: bool  # its supervisor
     now: float
+    workdir: str = ""
     vitals: Optional[dict[str, Vitals]] = None
 
 
@@ -158,7 +162,7 @@ def fold(entries: Iterable[Entry]) -> History:
         if isinstance(entry, Begun):  # a host that joins a run again starts afresh
             history = History({}, entry)
         elif isinstance(entry, Attempted):
-            history = History({}, history.begun, entry.attempt)
+            history = History({}, history.begun, entry.attempt, entry.clock_offset, history.started or entry.time)
         elif isinstance(entry, Spawned):
             if entry.generation != generation:
                 generation = entry.generation

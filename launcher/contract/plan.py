@@ -29,6 +29,7 @@ class HostPlan(NamedTuple):
     unset: tuple[str, ...] = ()
     files: Optional[dict[str, str]] = None  # written into the run directory
     ports: tuple[int, ...] = ()  # other jobs keep off these, even before a rank has opened them
+    machine: str = ""
     health_url: Optional[str] = None
 
 

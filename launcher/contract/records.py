@@ -25,7 +25,7 @@ def from_data(kind: type[T], data: Any) -> T:
 
 
 def _build(kind: Any, data: Any) -> Any:
-    if not isinstance(data, (dict, list)):
+    if data is None or isinstance(data, (str, int, float)):
         return data
     if hasattr(kind, "_fields"):
         types = kind.__annotations__

@@ -11,6 +11,9 @@ class Master(NamedTuple):
     address: str
     port: int
 
+    def __str__(self) -> str:
+        return f"[{self.address}]:{self.port}" if ":" in self.address else f"{self.address}:{self.port}"
+
 
 class HostStatus(NamedTuple):
     name: str
@@ -80,7 +83,8 @@ class RunStatus(NamedTuple):
         """What `ddpctl run` exits with."""
         if self.state == "succeeded" or self.live:
             return 0
-        return self.cause.exit_code if self.cause else 1
+        # Windows has 32-bit codes, which a POSIX shell would cut down, perhaps to 0.
+        return self.cause.exit_code if self.cause and 0 < self.cause.exit_code < 256 else 1
 
 
 class Stopped(NamedTuple):

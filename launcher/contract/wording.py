@@ -1,6 +1,6 @@
 """Numbers and lists as people read them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 def spans(numbers: Iterable[int]) -> str:
@@ -21,6 +21,11 @@ def ranks(numbers: Iterable[int]) -> str:
 
 def process(source: str) -> str:
     return f"rank {source}" if source.isdigit() else source
+
+
+def some(names: Sequence[str], most: int = 3) -> str:
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
 
 
 def counted(number: int, noun: str) -> str:

@@ -114,7 +114,9 @@ def _explain(error: OSError) -> Finding:
     place = f": {error.filename}" if error.filename else ""
     if error.errno in (errno.ENOSPC, getattr(errno, "EDQUOT", errno.ENOSPC)):
         return Finding(f"the disk is full{place}", "free some space there")
-    return Finding(f"{error.strerror or error}{place}", "mend that on the host, or set `workdir` to a folder of your own")
+    return Finding(
+        f"{error.strerror or error}{place}", "mend that on the host, or set `workdir` to a folder of your own"
+    )
 
 
 def main(library: str, state: str) -> None:

@@ -39,7 +39,7 @@ class Attempt:
         self._lock = threading.Lock()  # no spawn may slip past a halt, or past the reaper
         self._halting = self._gone = self._spawned = False
         self._began = self._next_look = time.monotonic()
-        recorder.journal.write(Attempted(recorder.clock.now(), number))
+        recorder.journal.write(Attempted(recorder.clock.now(), number, recorder.clock.now() - time.time()))
         threading.Thread(target=self._spawn_all, daemon=True).start()
 
     @property

@@ -72,11 +72,14 @@ class Child:
 
     def _pump(self, pipe: IO[bytes], is_stderr: bool) -> None:
         cutter = LineCutter(self._recorder.secrets)
+        streak = 0
         with pipe:
             while data := os.read(pipe.fileno(), 65536):
-                self.last_output = time.monotonic()
-                self._keep(cutter.feed(data, self.last_output), is_stderr)
-                if len(data) < 4096:
+                now = time.monotonic()
+                streak = streak + 1 if now - self.last_output < 0.02 else 0
+                self.last_output = now
+                self._keep(cutter.feed(data, now), is_stderr)
+                if streak > 50 and len(data) < 16384:
                     # An unbuffered rank writes a few bytes at a time. A short pause gathers many writes into one.
                     time.sleep(0.002)
         self._keep(cutter.finish(), is_stderr)

@@ -93,7 +93,9 @@ class Decider:
 
     def _while_halting(self, now: float) -> None:
         expected = [host for host in self._heard if not self._excused(host, now)]
-        if all(self._reports[host].phase == "gone" and self._reports[host].attempt == self._attempt for host in expected):
+        if all(
+            self._reports[host].phase == "gone" and self._reports[host].attempt == self._attempt for host in expected
+        ):
             assert self._pending
             if self._may_restart():
                 self._enter("resting", now)

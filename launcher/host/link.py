@@ -26,7 +26,11 @@ class Link:
         self.hub_gone = False  # its port now refuses us
         self._plan, self._clock, self._wake = plan, clock, wake
         self._heard = self._dialled = time.monotonic()
-        self._hello = {"token": plan.run.token, "host": plan.host.name, "supervisor": int.from_bytes(os.urandom(6), "big")}
+        self._hello = {
+            "token": plan.run.token,
+            "host": plan.host.name,
+            "supervisor": int.from_bytes(os.urandom(6), "big"),
+        }
         self._dials = 0
         self._report, self._sent_at = Report(), 0.0
         self._lock = threading.Lock()

@@ -48,6 +48,11 @@ def write_whole(path: str, text: str) -> None:
     os.replace(draft, path)
 
 
+def in_use_lock(workdir: str) -> str:
+    """Supervisors share this lock, which keeps a sync from changing code under them."""
+    return os.path.join(workdir, ".ddpctl", "in-use.lock")
+
+
 def names_in(folder: str) -> list[str]:
     try:
         return os.listdir(folder)
@@ -84,6 +89,11 @@ class RunDir:
         if data["format"] > FORMAT:
             raise Refused(Finding(f"run {self.name} was started by a newer ddpctl", "upgrade ddpctl"))
         return from_data(Plan, data)
+
+    def remove(self) -> None:
+        import shutil
+
+        shutil.rmtree(self.path, ignore_errors=True)
 
     def alive(self) -> bool:
         return is_locked(self.system, self.lock)
@@ -139,12 +149,15 @@ class JobDir:
     def live(self) -> list[RunDir]:
         return [run for run in self.runs() if run.alive()]
 
+    def active(self, run: RunDir) -> bool:
+        """Its supervisor is alive, or about to be."""
+        launching = not os.path.exists(run.journal) and is_locked(self.system, self.claim)
+        return launching or run.alive()
+
     def prune(self, keep: int) -> None:
         for run in self.runs()[:-keep]:
             if not run.alive():
-                import shutil
-
-                shutil.rmtree(run.path, ignore_errors=True)
+                run.remove()
 
 
 def _as_file_name(name: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import signal
@@ -16,7 +17,7 @@ from launcher.host import system as systems
 from launcher.host.attempt import Attempt
 from launcher.host.link import Link
 from launcher.host.recorder import Recorder
-from launcher.host.rundir import JobDir, RunDir, take_lock
+from launcher.host.rundir import JobDir, RunDir, in_use_lock, take_lock
 from launcher.host.stacks import take_stacks
 
 TICK = 0.25
@@ -49,6 +50,8 @@ class Supervisor:
     def run(self) -> None:
         recorder = self._recorder
         signal.signal(signal.SIGTERM, self._on_signal)
+        with contextlib.suppress(OSError):  # a folder that was never synced has no lock
+            self._run.system.lock(os.open(in_use_lock(self._plan.host.workdir), os.O_RDONLY), shared=True)
         identity = self._run.system.identify(os.getpid())
         assert identity
         recorder.journal.write(Begun(recorder.clock.now(), identity))

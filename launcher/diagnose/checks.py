@@ -1,0 +1,118 @@
+"""The quick checks on surveyed facts, which `start` and `doctor` share."""
+
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+
+from launcher.config.model import Config
+from launcher.contract import wording
+from launcher.contract.errors import Finding
+from launcher.contract.facts import Port, Survey
+from launcher.plan import roles
+from launcher.plan.network import Site
+
+Needs = Mapping[str, tuple[str, ...] | None]  # by host: the packages it must have, or None if we cannot tell
+_FAMILIES = {"linux": "Linux", "darwin": "macOS", "windows": "Windows"}
+
+
+def check_sites(config: Config, sites: Sequence[Site], needs: Needs) -> Iterator[Finding]:
+    for site in sites:
+        found = [*_python(config, site, needs[site.name]), *_devices(site), *_addresses(site), *_interface_names(site)]
+        yield from (finding._replace(hosts=(site.name,)) for finding in found)
+    yield from _families([site for site in sites if site.host.procs != 0], needs)
+
+
+def check_programs(sites: Sequence[Site]) -> Iterator[Finding]:
+    for site in sites:
+        program, survey = site.host.program, site.survey
+        if site.host.procs == 0:
+            continue
+        if program.command and survey.tool is None:
+            remedy = "install it there, or give its absolute path in `command`"
+            yield Finding(f"{program.command[0]} is not on PATH, nor in any usual place", remedy, (site.name,))
+        elif not survey.script_found and program.command:
+            yield Finding(f"{survey.tool} does not exist or is not executable", "chmod +x it", (site.name,))
+        elif not survey.script_found:
+            remedy = "put it there, or give a path inside the project and let ddpctl sync it"
+            yield Finding(f"there is no {program.script} in {survey.workdir}", remedy, (site.name,))
+
+
+def taken_port(host: str, purpose: str, port: Port) -> Finding:
+    setting = "remove master_port to get a free port" if purpose == "master" else "set another `port`"
+    holder = port.holder
+    if port.job:
+        return Finding(
+            f"port {port.number} belongs to the running job {port.job}", f"stop that job, or {setting}", (host,)
+        )
+    if holder and holder.process:
+        who = f"pid {holder.process.pid} ({holder.command}, user {holder.user})"
+        message = f"port {port.number} is held by {who}, which ddpctl did not start"
+        return Finding(message, f"stop it, {setting}, or pass --force to end it", (host,))
+    who = f"a process of user {holder.user}" if holder and holder.user else "a process that this user cannot see"
+    remedy = f"find it with `sudo lsof -i :{port.number}` and stop it, or {setting}"
+    return Finding(f"port {port.number} is held by {who}, which ddpctl did not start", remedy, (host,))
+
+
+def _python(config: Config, site: Site, needs: tuple[str, ...] | None) -> Iterator[Finding]:
+    host, survey = site.host, site.survey
+    python = survey.python
+    if python is None and host.python:
+        remedy = "correct `python`, or remove it and ddpctl looks for one"
+        yield Finding(f"python = {host.python} does not exist there, or does not run", remedy)
+    elif python is None and (needs or (host.procs != 0 and not host.program.command)):
+        yield Finding("no Python for the job was found", "install one, or set `python` to its path")
+    elif python and (missing := [name for name in needs or () if name not in python.packages]):
+        looked = (
+            "" if host.python else f", nor has any other of the {wording.counted(len(survey.searched), 'Python')} found"
+        )
+        quote = (lambda word: f'"{word}"') if survey.identity.family == "windows" else shlex.quote
+        remedy = f"{quote(python.path)} -m pip install {' '.join(missing)}    (or set [job] requirements, or `python`)"
+        if missing == ["python-etcd"] and roles.uses_etcd(config):
+            remedy += "; or remove [torchrun] to launch directly, which needs no etcd"
+        yield Finding(f"{python.path} has no {', '.join(missing)}{looked if len(survey.searched) > 1 else ''}", remedy)
+
+
+def _devices(site: Site) -> Iterator[Finding]:
+    numbers = [gpu.number for gpu in site.survey.gpus]
+    absent = [device for device in site.host.devices or () if device not in numbers]
+    if absent and numbers:
+        yield Finding(f"there is no GPU {wording.spans(absent)}", f"choose `devices` from {wording.spans(numbers)}")
+    elif absent:
+        yield Finding("`devices` is set, but nvidia-smi shows no GPU", "check the driver", severity="warning")
+
+
+def _addresses(site: Site) -> Iterator[Finding]:
+    if site.host.network and not site.addresses:
+        yield Finding(f"network = {site.host.network} matches nothing here", f"it has {interfaces_of(site.survey)}")
+
+
+def _interface_names(site: Site) -> Iterator[Finding]:
+    names = [interface.name for interface in site.survey.interfaces]
+    remedy = f"remove it and ddpctl sets the right one, or choose from {interfaces_of(site.survey)}"
+    gloo, nccl = (site.host.env.get(name) for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"))
+    if gloo and not all(name in names for name in gloo.split(",")):
+        yield Finding(f"GLOO_SOCKET_IFNAME={gloo} names no interface here", remedy)
+    if nccl and not nccl.startswith("^"):
+        wanted = nccl.removeprefix("=").split(",")
+        if not any(name in wanted if nccl.startswith("=") else name.startswith(tuple(wanted)) for name in names):
+            yield Finding(f"NCCL_SOCKET_IFNAME={nccl} matches no interface here", remedy)
+
+
+def _families(workers: Sequence[Site], needs: Needs) -> Iterator[Finding]:
+    families: dict[str, list[str]] = {}
+    for site in workers:
+        families.setdefault(_FAMILIES[site.survey.identity.family], []).append(site.name)
+    certain = any("torch" in (needs[site.name] or ()) for site in workers)
+    if len(families) > 1 and (certain or any(needs[site.name] is None for site in workers)):
+        mix = " and ".join(f"{family} ({wording.some(hosts)})" for family, hosts in families.items())
+        yield Finding(
+            f"ranks on {mix} cannot form one torch group, because Gloo's transports differ between systems",
+            "keep the ranks on one of them; give the other hosts `procs = 0`, so that they only coordinate",
+            tuple(site.name for site in workers),
+            "error" if certain else "warning",
+        )
+
+
+def interfaces_of(survey: Survey) -> str:
+    return ", ".join(
+        f"{interface.name} ({interface.addresses[0].ip})" for interface in survey.interfaces if interface.addresses
+    )

@@ -1,0 +1,38 @@
+"""Grouping ranks by where they stand."""
+
+import re
+from collections.abc import Mapping
+
+from launcher.contract.status import StackGroup
+from launcher.diagnose.texts import remedy_for
+from launcher.diagnose.tracebacks import stack_frames
+
+_THREAD = re.compile(r"^(?:Current thread|Thread) 0x.*$", re.MULTILINE)
+_WAITING = re.compile(r"torch[/\\](distributed|autograd|nn[/\\]parallel)[/\\]")
+
+
+def group_stacks(dumps: Mapping[tuple[str, int], str], workdirs: Mapping[str, str]) -> list[StackGroup]:
+    """`dumps` are by host and rank. The odd one out comes first: not waiting for peers, then the fewest ranks."""
+    groups: dict[str, list[tuple[int, str]]] = {}
+    for (host, rank), dump in dumps.items():
+        groups.setdefault(_main_thread(dump, workdirs.get(host, "")), []).append((rank, host))
+    found = [
+        StackGroup(
+            ranks=tuple(sorted(rank for rank, _ in members)),
+            hosts=tuple(dict.fromkeys(host for _, host in sorted(members))),
+            stack=stack,
+            remedy=remedy_for(stack),
+        )
+        for stack, members in groups.items()
+    ]
+    return sorted(found, key=lambda group: (waits_for_peers(group), len(group.ranks), group.ranks))
+
+
+def waits_for_peers(group: StackGroup) -> bool:
+    return bool(_WAITING.search(group.stack.rpartition("\n")[2]))
+
+
+def _main_thread(dump: str, workdir: str) -> str:
+    # faulthandler lists the newest thread first. It may have been asked more than once.
+    frames = stack_frames(_THREAD.split(dump)[-1], workdir)
+    return "\n".join(frames) or dump.strip()

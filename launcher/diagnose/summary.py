@@ -1,0 +1,216 @@
+"""What the hosts' views of a run add up to."""
+
+from collections.abc import Mapping
+
+from launcher.contract import wording
+from launcher.contract.errors import DdpctlError, Finding
+from launcher.contract.history import Life, Verdict, View, Vitals
+from launcher.contract.plan import RunPlan
+from launcher.contract.status import Cause, HostStatus, RankStatus, RunStatus, StackGroup
+from launcher.diagnose.cause import Ending, LeftOut, find_cause
+from launcher.diagnose.stacks import group_stacks, waits_for_peers
+
+UP_AFTER = 10.0
+_NOT_LISTED = DdpctlError(Finding("it is not among the hosts that were given"))
+Seen = Mapping[str, View | DdpctlError | None]  # by host: its view, or why there is none
+
+
+def summarise(job: str, seen: Seen, left_out: LeftOut = lambda path: False) -> RunStatus:
+    views = {host: view for host, view in seen.items() if isinstance(view, View)}
+    if not views:
+        return RunStatus(job, "none", hosts=tuple(_host(host, view, "none") for host, view in seen.items()))
+    plan = next(iter(views.values())).plan
+    attempt = max(0, *(view.history.attempt for view in views.values()))
+    names = list(dict.fromkeys([*plan.procs, *views]))
+    verdict = _verdict(plan, views)
+    state = verdict.state if verdict else _live_state(plan, views)
+    hosts = tuple(_host(name, seen.get(name, _NOT_LISTED), state) for name in names)
+    ends = [view.history.ended.time for view in views.values() if view.history.ended]
+    start = min((view.history.started for view in views.values() if view.history.started), default=None)
+    end = max(ends, default=None) if verdict else max(view.now for view in views.values())
+    hung = any(view.alive and view.history.condition.hung for view in views.values())
+    notes = [note for view in views.values() if view.alive for note in view.history.condition.notes]
+    cause = _cause(verdict, views, attempt, left_out) if verdict and state == "failed" else None
+    # The culprit may not have got as far as exiting by itself.
+    ranks = tuple(
+        rank._replace(state="failed")
+        if cause and (rank.host, rank.rank, rank.state) == (*cause[:2], "stopped")
+        else rank
+        for rank in _ranks(plan, views, hosts, attempt)
+    )
+    return RunStatus(
+        job=job,
+        state=state,
+        attempt=attempt,
+        master=plan.master,
+        hosts=hosts,
+        ranks=ranks,
+        cause=cause,
+        run=plan.run,
+        started=start or plan.created,
+        duration=max(0.0, end - start) if start and end else None,
+        api_healthy=any(v.alive and v.history.condition.api_healthy for v in views.values()) if plan.has_api else None,
+        hang=tuple(_dumped(views)) if hung or (verdict and verdict.reason == "hang") else (),
+        notes=tuple(notes),
+    )
+
+
+def is_up(status: RunStatus) -> bool:
+    if status.state != "running" or any(rank.state not in ("running", "succeeded") for rank in status.ranks):
+        return False
+    if status.api_healthy is not None:
+        return status.api_healthy
+    running = [rank for rank in status.ranks if rank.state == "running"]
+    return bool(running) and (
+        all(rank.reached_master for rank in running) or all((rank.uptime or 0) >= UP_AFTER for rank in running)
+    )
+
+
+def _verdict(plan: RunPlan, views: Mapping[str, View]) -> Verdict | None:
+    """None while any supervisor that we can see is still at work."""
+    if any(view.alive for view in views.values()):
+        return None
+    verdicts = {host: view.history.ended.verdict for host, view in views.items() if view.history.ended}
+    stopped = next((verdict for verdict in verdicts.values() if verdict.state == "stopped"), None)
+    if plan.hub_host in verdicts:
+        own = verdicts[plan.hub_host]
+        return stopped if stopped and own.reason == "lost" else own
+    if plan.policy.min_hosts is not None and not stopped and plan.hub_host not in views:
+        # A host that left an elastic run does not know how it went on.
+        verdicts = {host: verdict for host, verdict in verdicts.items() if verdict.host in (None, plan.hub_host)}
+    # What the hub decided is worth more than the mere loss of it.
+    told = [
+        verdict for verdict in verdicts.values() if not (verdict.reason == "lost" and verdict.host == plan.hub_host)
+    ]
+    lost = next((host for host in plan.procs if host in views and host not in verdicts), plan.hub_host)
+    fallback = Verdict("failed", "lost", lost, "its supervisor was killed, or it rebooted")
+    return stopped or next(iter([*told, *verdicts.values()]), fallback)
+
+
+def _live_state(plan: RunPlan, views: Mapping[str, View]) -> str:
+    alive = [view.history for view in views.values() if view.alive]
+    elastic = plan.policy.min_hosts is not None
+    reasons = {history.halting.reason for history in alive if history.halting}
+    if not elastic and len(alive) < len(views):
+        return "stopping"
+    if "restart" in reasons:
+        return "restarting"
+    if reasons and not (elastic and any(not history.halting for history in alive)):
+        return "stopping"
+    spawned = all(
+        any(source.isdigit() for source in view.history.lives) or not view.plan.procs.get(host)
+        for host, view in views.items()
+        if view.alive
+    )
+    if spawned or (elastic and any(source.isdigit() for history in alive for source in history.lives)):
+        return "running"
+    return "restarting" if any(history.attempt > 0 for history in alive) else "starting"
+
+
+def _host(name: str, view: View | DdpctlError | None, state: str) -> HostStatus:
+    if isinstance(view, DdpctlError):
+        return HostStatus(name, "unreachable", view.findings[0].message)
+    if view is None:
+        return HostStatus(name, "starting") if state == "starting" else HostStatus(name, "none", "no record of the run")
+    if view.alive:
+        return HostStatus(name, state)
+    ended = view.history.ended
+    if ended is None:
+        return HostStatus(name, "lost", "its supervisor is gone and recorded no end")
+    survivors = ", ".join(map(str, ended.survivors))
+    return HostStatus(name, ended.verdict.state, f"these outlived SIGKILL: pid {survivors}" if survivors else None)
+
+
+def _ranks(
+    plan: RunPlan, views: Mapping[str, View], hosts: tuple[HostStatus, ...], attempt: int
+) -> tuple[RankStatus, ...]:
+    planned = plan.ranks()
+    elastic = plan.policy.min_hosts is not None
+    found = []
+    for host in hosts:
+        view = views.get(host.name)
+        lives = view.history.lives if view and view.history.attempt == attempt else {}
+        numbers = [int(source) for source in lives if source.isdigit()]
+        # In an elastic run the ranks of a host that has left now belong to others.
+        if elastic and any(other.alive for other in views.values()) and not (view and view.alive):
+            continue
+        for rank in numbers if elastic else planned.get(host.name, ()):
+            found.append(_rank(rank, host, view, lives.get(str(rank), Life())))
+    return tuple(sorted(found, key=lambda rank: rank.rank))
+
+
+def _rank(rank: int, host: HostStatus, view: View | None, life: Life) -> RankStatus:
+    if view is None:
+        return RankStatus(rank, host.name, host.state)
+    spawned, exited = life.spawned, life.exited
+    if exited:
+        failed = Ending(host.name, exited).failed
+        state = "failed" if failed else "stopped" if exited.ended_by_us else "succeeded"
+    elif view.alive:
+        state = "running" if spawned else "starting"
+    else:
+        state = "lost" if host.state == "lost" else "stopped"
+    until = exited.time if exited else view.now if view.alive else None
+    vitals = (view.vitals or {}).get(str(rank), Vitals())
+    return RankStatus(
+        *(rank, host.name, state),
+        pid=spawned.process.pid if spawned else None,
+        exit_code=exited.code if exited else None,
+        signal=exited.signal if exited else None,
+        uptime=round(max(0.0, until - spawned.time), 2) if spawned and until else None,
+        cpu_percent=vitals.cpu_percent,
+        memory_bytes=vitals.memory_bytes,
+        gpu_percent=vitals.gpu_percent,
+        gpu_memory_bytes=vitals.gpu_memory_bytes,
+        last_line=vitals.last_line,
+        last_line_age=round(max(0.0, view.now - vitals.last_line_time), 2) if vitals.last_line_time else None,
+        reached_master=life.reached,
+    )
+
+
+def _cause(verdict: Verdict, views: Mapping[str, View], attempt: int, left_out: LeftOut) -> Cause:
+    endings = [
+        Ending(host, life.exited, view.workdir)
+        for host, view in views.items()
+        if view.history.attempt == attempt
+        for life in view.history.lives.values()
+        if life.exited
+    ]
+    if verdict.reason == "hang":
+        return _hang(verdict, views)
+    if verdict.reason == "lost":
+        # Only a failure from before the loss can be more than its consequence.
+        earlier = [e for e in endings if e.suspicion == 0 and verdict.since and e.exited.began < verdict.since]
+        if not earlier:
+            hurt = tuple(sorted(e.rank for e in endings if e.is_victim and e.rank is not None))
+            remedy = "check the host and its network; the next start clears what it left"
+            summary = f"{verdict.host} was lost: {verdict.detail}"
+            return Cause(verdict.host, None, summary, remedy, "lost", summary, victims=hurt)
+    failure = verdict.failure
+    if failure and failure.host not in views and not failure.victim:
+        summary = f"exited with code {failure.code}"
+        headline = f"{wording.process(failure.source)} on {failure.host} {summary}; its log cannot be reached"
+        rank = int(failure.source) if failure.source.isdigit() else None
+        return Cause(failure.host, rank, summary, None, "rank", headline, exit_code=failure.code or 1)
+    return find_cause(endings, left_out) or Cause(None, None, "no host that answered knows why", headline="it failed")
+
+
+def _hang(verdict: Verdict, views: Mapping[str, View]) -> Cause:
+    groups = _dumped(views)
+    summary = f"no rank wrote anything for {verdict.detail}"
+    odd = groups[0] if len(groups) > 1 or (groups and len(groups[0].ranks) == 1) else None
+    if odd is None or (waits_for_peers(odd) and len(groups) > 1 and len(odd.ranks) == len(groups[1].ranks)):
+        remedy = groups[0].remedy if groups else None
+        return Cause(None, None, summary, remedy or "if the job is only quiet, raise hang_after", "hang", "it hung")
+    headline = f"{wording.ranks(odd.ranks)} on {wording.some(odd.hosts)} hung"
+    return Cause(odd.hosts[0], odd.ranks[0], summary, odd.remedy, "hang", headline, tuple(odd.stack.splitlines()[-3:]))
+
+
+def _dumped(views: Mapping[str, View]) -> list[StackGroup]:
+    dumps = {
+        (host, int(source)): stack
+        for host, view in views.items()
+        if view.history.dumped
+        for source, stack in view.history.dumped.stacks.items()
+    }
+    return group_stacks(dumps, {host: view.workdir for host, view in views.items()})

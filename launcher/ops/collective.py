@@ -1,0 +1,89 @@
+"""A real all-reduce on all hosts, run as a small job of its own beside the user's."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from launcher.config.model import Host, Logs, Program
+from launcher.contract import wording
+from launcher.contract.errors import Finding
+from launcher.contract.events import Event, Lines, Note
+from launcher.contract.status import Checkup, Measurement
+from launcher.diagnose.checks import Needs
+from launcher.ops.context import Context
+from launcher.ops.launch import Options, launch
+from launcher.ops.logs import Reader
+from launcher.ops.stop import stop
+from launcher.ops.watch import watch
+from launcher.ops.workload import Workload
+from launcher.plan import roles
+from launcher.plan.network import Site
+
+MARK = "collective "
+
+
+class _AllReduce(Workload):
+    has_project = False
+
+    def __init__(self, job: Context) -> None:
+        self._job = job
+
+    def secrets(self, context: Context) -> dict[str, str]:
+        return {}
+
+    def needs(self, context: Context, hosts: Sequence[Host]) -> Needs:
+        return {host.name: ("torch",) for host in hosts}
+
+    def pythons(self, context: Context, hosts: Sequence[Host], needs: Needs, *, dry: bool) -> Mapping[str, str]:
+        return super().pythons(self._job, hosts, needs, dry=dry)
+
+    def stage(self, context: Context, sites: Sequence[Site], *, dry: bool) -> Mapping[str, tuple[str, ...]]:
+        return {site.name: ("launcher.host.programs.collective",) for site in sites}
+
+
+def check_collective(context: Context) -> Checkup:
+    config = context.config
+    results: list[tuple[Lines, dict[str, float]]] = []
+
+    def listen(event: Event) -> None:
+        if isinstance(event, Lines):
+            own = [line for line in event.text.splitlines() if line.startswith(MARK)]
+            results.extend((event, json.loads(line.removeprefix(MARK))) for line in own)
+        elif not isinstance(event, Note):
+            context.listener(event)
+
+    hosts = tuple(replace(h, program=Program(), workdir=roles.workdir(config, h)) for h in roles.workers(config))
+    job = replace(
+        config.job, name=f"{context.job}.test", master_port=None, max_restarts=0, hang_after=90, on_hang="stop"
+    )
+    own = replace(config, hosts=hosts, job=job, logs=Logs(keep_runs=3), api=None, serve=None, torchrun=None)
+    trial = Context(own, context.fleet, listen)
+    run = launch(trial, _AllReduce(context), Options(replace=True))
+    try:
+        status = watch(Reader(trial, run.run, hosts), until_up=False)
+    except KeyboardInterrupt:
+        stop(trial, run=run.run)
+        raise
+
+    world = sum(run.procs.values())
+    findings = []
+    if status.state != "succeeded":
+        cause = status.cause
+        message = f"the all-reduce failed: {cause.headline}: {cause.summary}" if cause else "the all-reduce was stopped"
+        remedy = (cause and cause.remedy) or "run `ddpctl doctor`"
+        findings.append(Finding(message, remedy, (cause.host,) if cause and cause.host else ()))
+    measurements = []
+    for backend in dict.fromkeys(result["backend"] for _, result in results):
+        own_results = [(lines, result) for lines, result in results if result["backend"] == backend]
+        wrong = tuple(dict.fromkeys(lines.host for lines, result in own_results if not result["right"]))
+        if wrong:
+            findings.append(
+                Finding(f"the {backend} all-reduce gave a wrong sum", "suspect its memory or network card", wrong)
+            )
+        seconds, size = max(result["seconds"] for _, result in own_results), own_results[0][1]["bytes"]
+        detail = f"{wording.size(size)} on {wording.counted(world, 'rank')} in {seconds * 1000:.0f} ms"
+        value = {"ranks": len(own_results), "bytes": size, "seconds": seconds}
+        measurements.append(
+            Measurement(f"all-reduce ({backend})", not wrong and len(own_results) == world, detail, value)
+        )
+    return Checkup(tuple(findings), tuple(measurements))

@@ -1,0 +1,18 @@
+"""The bundled example's settings."""
+
+import importlib.util
+from dataclasses import replace
+from pathlib import Path
+
+from launcher.config.load import load
+from launcher.config.model import Config, Overrides
+
+FOLDER = Path(__file__).parent.parent / "demo"
+
+
+def demo_config(hosts: tuple[str, ...], python: str | None) -> Config:
+    config = load(FOLDER / "hosts.toml", Overrides(hosts=hosts, python=python))
+    if hosts or python or importlib.util.find_spec("torch"):
+        return config
+    # Installed without the torch extra: build a venv, as any job with requirements does.
+    return replace(config, job=replace(config.job, requirements="requirements.txt"))

@@ -1,0 +1,137 @@
+"""A hosts file and surveyed facts become one plan for each host."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath, PureWindowsPath
+
+from launcher.config.model import Config, Host
+from launcher.contract.facts import Survey
+from launcher.contract.plan import HostPlan, Plan, Policy, ProcessPlan, RunPlan
+from launcher.contract.status import Master
+from launcher.plan import roles, torchrun, variables
+from launcher.plan.network import Network
+
+
+@dataclass(frozen=True)
+class Facts:
+    surveys: Mapping[str, Survey]
+    network: Network
+    # For a job that is one of ddpctl's own programs: each host's module and arguments.
+    shipped: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    etcd: str | None = None
+
+
+def procs_of(host: Host, survey: Survey) -> int:
+    stated = roles.stated_procs(host)
+    return max(len(survey.gpus), 1) if stated is None else stated
+
+
+def path_first(survey: Survey) -> tuple[str, ...]:
+    """So that a rank finds the tools of its own venv."""
+    kind = PureWindowsPath if survey.identity.family == "windows" else PurePosixPath
+    paths = [survey.python and survey.python.path, survey.tool]
+    return tuple(dict.fromkeys(str(kind(path).parent) for path in paths if path))
+
+
+def plan_run(config: Config, facts: Facts, run: str, token: str, now: float) -> RunPlan:
+    members, first = roles.members(config), roles.workers(config)[0].name
+    job, settings, hub = config.job, config.torchrun, members[0].name
+    min_hosts = settings.min_hosts if settings else None
+    restarts = job.max_restarts or (torchrun.ELASTIC_RESTARTS if min_hosts else 0)
+    rendezvous = None
+    if settings and settings.endpoint:
+        rendezvous = torchrun.parse_endpoint(settings.endpoint, settings.rendezvous)
+    elif "rendezvous" in facts.surveys[hub].ports:
+        rendezvous = Master(facts.network[hub].address, facts.surveys[hub].ports["rendezvous"].number)
+    return RunPlan(
+        job=job.name,
+        run=run,
+        procs={host.name: procs_of(host, facts.surveys[host.name]) for host in members},
+        master=Master(facts.network[first].address, facts.surveys[first].ports["master"].number),
+        hub=Master(facts.network[hub].address, facts.surveys[hub].probe_port),
+        token=token,
+        policy=Policy(
+            *(job.stop_grace, job.peer_timeout, restarts, job.hang_after, job.on_hang),
+            *(min_hosts, config.logs.max_size, config.logs.keep_runs),
+        ),
+        created=now,
+        has_api=config.api is not None,
+        rendezvous=rendezvous,
+    )
+
+
+def plan_hosts(config: Config, facts: Facts, run: RunPlan) -> dict[str, Plan]:
+    """For the hosts that were surveyed, which for a `join` is not all of them."""
+    elastic = run.policy.min_hosts is not None
+    files = {} if elastic else variables.mlx_files(roles.workers(config), facts.surveys, run, facts.network)
+    ranks = run.ranks()
+    groups = {name: index for index, name in enumerate(name for name, procs in run.procs.items() if procs)}
+    return {
+        host.name: Plan(run, _plan_host(config, facts, run, host, ranks[host.name], groups.get(host.name, 0), files))
+        for host in roles.members(config)
+        if host.name in facts.surveys
+    }
+
+
+def _plan_host(
+    config: Config, facts: Facts, run: RunPlan, host: Host, ranks: range, group: int, files: dict[str, str]
+) -> HostPlan:
+    survey, link = facts.surveys[host.name], facts.network[host.name]
+    run_dir = f"{survey.job_dir}/runs/{run.run}"
+    env = variables.for_host(host, survey, link)
+    neighbours = [name for name, other in facts.surveys.items() if other.identity.machine == survey.identity.machine]
+    processes = []
+    if config.torchrun and run.rendezvous and "rendezvous" in survey.ports and (facts.etcd or not ranks):
+        processes.append(torchrun.service(run.rendezvous, survey, facts.etcd, run_dir))
+    if config.torchrun and ranks:
+        processes.append(torchrun.agent(config.torchrun, run, host.name, survey, link.address, group, env))
+    jaccl = ""
+    if variables.RDMA_FILE in files:
+        jaccl = f"{run.master.address}:{facts.surveys[roles.workers(config)[0].name].ports['ring0'].number}"
+    for local_rank, rank in enumerate(ranks):
+        own = variables.for_rank(run, rank, local_rank, group, len(ranks), run_dir)
+        processes.append(
+            ProcessPlan(
+                source=str(rank),
+                argv=_command(host, survey, facts.shipped.get(host.name)),
+                env={**variables.for_mlx(rank, files, run_dir, jaccl), **own, **env},
+                role="worker" if config.torchrun else "rank",
+                per_attempt={"TORCHELASTIC_RESTART_COUNT": ""},
+            )
+        )
+    return HostPlan(
+        name=host.name,
+        address=link.address,
+        interface=link.interface,
+        workdir=survey.workdir,
+        processes=tuple(processes),
+        path_first=path_first(survey),
+        defaults=variables.defaults(sum(run.procs[name] for name in neighbours)),
+        unset=variables.left_unset(host),
+        files=files,
+        ports=tuple(port.number for port in survey.ports.values()),
+        machine=survey.identity.machine,
+        health_url=f"http://{api_address(config)}{config.api.health}" if config.api and "api" in survey.ports else None,
+    )
+
+
+def api_address(config: Config) -> Master:
+    """The job's API as rank 0's own host reaches it."""
+    assert config.api
+    listen = config.serve.listen if config.serve else "127.0.0.1"
+    return Master({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(listen, listen), config.api.port)
+
+
+def _command(host: Host, survey: Survey, shipped: tuple[str, ...] | None) -> tuple[str, ...]:
+    program = host.program
+    if shipped:
+        return torchrun.shipped(survey, *shipped)
+    if program.command:
+        assert survey.tool
+        return (survey.tool, *program.command[1:], *program.args)
+    assert survey.python
+    if program.module:
+        return (survey.python.path, "-m", program.module, *program.args)
+    assert program.script
+    script = survey.identity.home + program.script[1:] if program.script.startswith("~/") else program.script
+    return (survey.python.path, f"./{script}" if script.startswith("-") else script, *program.args)

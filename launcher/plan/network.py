@@ -1,0 +1,163 @@
+"""Choosing the network. An address counts only once a peer has reached that very host on it.
+
+Every host dials the first host, and its own next neighbour, on all of their addresses.
+"""
+
+import ipaddress
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from launcher.config.model import Host
+from launcher.contract.facts import Interface, Survey
+from launcher.contract.probes import Dial, Reach
+
+_PREFERENCE = ("thunderbolt", "infiniband", "ethernet", "wifi", "tunnel", "container")
+
+Reaches = Mapping[str, Sequence[Reach]]  # by the host that dialled
+
+
+@dataclass(frozen=True)
+class Link:
+    address: str
+    interface: str
+
+
+Network = Mapping[str, Link]  # by host
+
+
+@dataclass(frozen=True)
+class Site:
+    host: Host
+    survey: Survey
+
+    @property
+    def name(self) -> str:
+        return self.host.name
+
+    @cached_property
+    def addresses(self) -> list[str]:
+        """Those that peers may try, likeliest first."""
+        if self.host.address:
+            return [self.host.address]
+        found = [
+            (":" in ip, _PREFERENCE.index(interface.kind) if interface.kind in _PREFERENCE else 2, index, ip)
+            for interface in self.survey.interfaces
+            for index, (ip, _) in enumerate(interface.addresses)
+            # Gloo cannot use IPv6's link-local addresses, which mean nothing without a zone.
+            if not ip.startswith("fe80:") and self._allows(interface, ip)
+        ]
+        return [row[-1] for row in sorted(found)]
+
+    def interface_of(self, address: str | None) -> Interface | None:
+        interfaces = self.survey.interfaces
+        found = next((each for each in interfaces if any(ip == address for ip, _ in each.addresses)), None)
+        if found is None and address and address.startswith("127."):
+            return next((each for each in interfaces if each.kind == "loopback"), None)
+        return found
+
+    def dials(self, target: "Site", port: int) -> list[Dial]:
+        """Another machine cannot be at one of our own addresses, such as docker0's."""
+        apart = self.survey.identity.machine != target.survey.identity.machine
+        return [
+            Dial(target.name, address, port, target.survey.probe_token)
+            for address in target.addresses
+            if not (apart and self.interface_of(address))
+        ]
+
+    def _allows(self, interface: Interface, ip: str) -> bool:
+        wanted = self.host.network
+        if wanted is None:
+            return interface.kind != "loopback"
+        try:
+            return ipaddress.ip_address(ip) in ipaddress.ip_network(wanted, strict=False)
+        except ValueError:
+            return interface.name == wanted
+
+
+def on_one_machine(sites: Sequence[Site]) -> Network | None:
+    """The network that needs no proof, if there is one."""
+    if len({site.survey.identity.machine for site in sites}) > 1:
+        return None
+    if not any(site.host.address or site.host.network for site in sites):
+        loopback = sites[0].interface_of("127.0.0.1")
+        return {site.name: Link("127.0.0.1", loopback.name if loopback else "lo") for site in sites}
+    return None
+
+
+def neighbour(workers: Sequence[Site], index: int) -> Site:
+    return workers[(index + 1) % len(workers)]
+
+
+def plan_dials(workers: Sequence[Site], coordinator: Site | None) -> dict[str, list[Dial]]:
+    dials = {}
+    for index, site in enumerate(workers):
+        after = neighbour(workers, index)
+        wanted = site.dials(after, after.survey.probe_port)
+        for target in filter(None, [workers[0], coordinator]):
+            held = [port for purpose, port in target.survey.ports.items() if purpose in ("master", "rendezvous")]
+            for port in [target.survey.probe_port, *(port.number for port in held if port.free)]:
+                wanted += site.dials(target, port) if target is not site else []
+        dials[site.name] = list(dict.fromkeys(wanted))
+    return dials
+
+
+def reached(reaches: Reaches, dialler: Site, target: Site, port: int | None = None) -> dict[str, Reach]:
+    """The addresses at which `dialler` found `target`."""
+    port = port or target.survey.probe_port
+    return {
+        reach.dial.address: reach
+        for reach in reaches[dialler.name]
+        if reach.ok and reach.dial.host == target.name and reach.dial.port == port
+    }
+
+
+def shared_networks(workers: Sequence[Site], coordinator: Site | None, reaches: Reaches) -> list[Network]:
+    """Likeliest first, and one for each set of interfaces."""
+    extra: dict[str, Link] = {}
+    if coordinator:
+        links = (_link_for_all(coordinator, address, workers, reaches) for address in coordinator.addresses)
+        link = next(filter(None, links), None)
+        if link is None:
+            return []
+        extra[coordinator.name] = link
+    found: dict[tuple[str, ...], Network] = {}
+    for address in workers[0].addresses:
+        network = _network_around(address, workers, reaches)
+        if network:
+            found.setdefault(tuple(link.interface for link in network.values()), {**extra, **network})
+    return list(found.values())
+
+
+def _network_around(address: str, workers: Sequence[Site], reaches: Reaches) -> Network | None:
+    first = workers[0]
+    link = _link_for_all(first, address, workers[1:] or workers, reaches)
+    if link is None:
+        return None
+    network = {first.name: link}
+    for index, site in enumerate(workers[1:]):
+        proven = reached(reaches, workers[index], site)
+        # The address that it uses toward the first host is on the same network, if peers can reach it there.
+        own = reached(reaches, site, first)[address].source or ""
+        pinned = site.host.address or site.host.network
+        reach = proven.get(own) or (next(iter(proven.values()), None) if pinned else None)
+        link = reach and _link(site, reach)
+        if not link:
+            return None
+        network[site.name] = link
+    return network
+
+
+def _link_for_all(target: Site, address: str, diallers: Sequence[Site], reaches: Reaches) -> Link | None:
+    found = [reached(reaches, dialler, target).get(address) for dialler in diallers]
+    return _link(target, found[0]) if found[0] and all(found) else None
+
+
+def _link(site: Site, reach: Reach) -> Link | None:
+    interface = site.interface_of(reach.address) or site.interface_of(reach.arrived)
+    return Link(reach.address, interface.name) if interface and reach.address else None
+
+
+def fingerprint(sites: Sequence[Site]) -> str:
+    """Changes when a remembered choice may no longer hold."""
+    return repr([(site.name, site.addresses) for site in sites])

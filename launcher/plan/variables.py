@@ -1,0 +1,90 @@
+"""The environment variables of a rank."""
+
+import json
+from collections.abc import Mapping, Sequence
+
+from launcher.config.model import Host
+from launcher.contract.facts import Survey
+from launcher.contract.plan import RunPlan
+from launcher.plan.network import Link
+
+INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+RING_FILE, RDMA_FILE = "mlx-hosts.json", "mlx-rdma.json"
+
+
+def for_host(host: Host, survey: Survey, link: Link | None) -> dict[str, str]:
+    """What every process of the job gets on this host. The hosts file has the last word."""
+    env = {"PYTHONUNBUFFERED": "1"}
+    if link:
+        # Gloo advertises whatever the hostname resolves to, which is 127.0.1.1 on Debian.
+        env["GLOO_SOCKET_IFNAME"] = link.interface
+        env["NCCL_SOCKET_IFNAME"] = f"={link.interface}"  # without "=", eth1 would match eth10 too
+    if host.devices is not None:
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, host.devices))
+        env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # so that the numbers are nvidia-smi's
+    if survey.identity.family == "windows":
+        env.update(USE_LIBUV="0", PYTHONUTF8="1")
+    env.update(host.env)
+    return {name: value for name, value in env.items() if name not in left_unset(host)}
+
+
+def left_unset(host: Host) -> tuple[str, ...]:
+    unwanted = tuple(name for name in INTERFACE_VARIABLES if host.env.get(name) == "")
+    return ("TORCHELASTIC_USE_AGENT_STORE", "MLX_HOSTFILE", *unwanted)
+
+
+def defaults(procs: int) -> dict[str, str]:
+    """`procs` counts the ranks on the machine, which would otherwise each take all of its cores."""
+    env = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "PYTHONFAULTHANDLER": "1"}
+    return {**env, "OMP_NUM_THREADS": "1"} if procs > 1 else env
+
+
+def for_rank(
+    run: RunPlan, rank: int, local_rank: int, group_rank: int, local_size: int, run_dir: str
+) -> dict[str, str]:
+    """What torchrun gives a worker."""
+    world = sum(run.procs.values())
+    numbers = {
+        "RANK": rank,
+        "LOCAL_RANK": local_rank,
+        "GROUP_RANK": group_rank,
+        "ROLE_RANK": rank,
+        "WORLD_SIZE": world,
+        "LOCAL_WORLD_SIZE": local_size,
+        "GROUP_WORLD_SIZE": sum(map(bool, run.procs.values())),
+        "ROLE_WORLD_SIZE": world,
+        "MASTER_PORT": run.master.port,
+        "TORCHELASTIC_MAX_RESTARTS": run.policy.max_restarts,
+    }
+    return {
+        **{name: str(number) for name, number in numbers.items()},
+        "MASTER_ADDR": run.master.address,
+        "ROLE_NAME": "default",
+        "TORCHELASTIC_RUN_ID": run.run,
+        "TORCHELASTIC_ERROR_FILE": f"{run_dir}/error-{rank}.json",
+    }
+
+
+def mlx_files(
+    hosts: Sequence[Host], surveys: Mapping[str, Survey], run: RunPlan, network: Mapping[str, Link]
+) -> dict[str, str]:
+    """The file that MLX's backend reads. The ring knows only IPv4."""
+    if any(host.rdma for host in hosts):
+        return {RDMA_FILE: json.dumps([[device or None for device in host.rdma] for host in hosts])}
+    if any(":" in network[host.name].address for host in hosts):
+        return {}
+    ring = [
+        [f"{network[host.name].address}:{surveys[host.name].ports[f'ring{index}'].number}"]
+        for host in hosts
+        for index in range(run.procs[host.name])
+    ]
+    return {RING_FILE: json.dumps(ring)} if len(ring) > 1 else {}
+
+
+def for_mlx(rank: int, files: Mapping[str, str], run_dir: str, coordinator: str) -> dict[str, str]:
+    env = {"MLX_RANK": str(rank)} if files else {}
+    if RING_FILE in files:
+        env["MLX_HOSTFILE"] = f"{run_dir}/{RING_FILE}"
+    if RDMA_FILE in files:
+        env.update(MLX_IBV_DEVICES=f"{run_dir}/{RDMA_FILE}", MLX_JACCL_COORDINATOR=coordinator)
+    return env

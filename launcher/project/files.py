@@ -1,0 +1,104 @@
+"""The files that make up the project."""
+
+import os
+import stat
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from launcher.config.model import Sync
+from launcher.contract import wording
+from launcher.contract.errors import Finding, Refused
+from launcher.project.ignores import Ignores, Settings
+
+NEVER = frozenset({".git", ".ddpctl", "__pycache__", ".DS_Store"})
+_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+MIN_FILE_LIMIT = 200_000
+
+
+class File(NamedTuple):
+    name: str  # relative, with forward slashes
+    status: os.stat_result
+    link: str | None = None  # a symlink's target
+
+
+def scan(project: Path, sync: Sync) -> list[File]:
+    """Sorted by name. Refuses a data-sized tree without walking all of it."""
+    most_files = max(MIN_FILE_LIMIT, sync.max_size // 5000)
+    files: list[File] = []
+    total, deadline = 0, None
+    try:
+        for file in _walk(project, "", Ignores.above(project), Settings(sync), False):
+            files.append(file)
+            total += file.status.st_size
+            if total > sync.max_size or len(files) > most_files:
+                deadline = deadline or time.monotonic() + 0.5  # a little longer, to see what is big
+                if time.monotonic() > deadline:
+                    break
+    except OSError as error:
+        raise unreadable(error) from None
+    if deadline:
+        raise Refused(_too_big(files, total, sync))
+    return sorted(files, key=lambda file: file.name)
+
+
+def unreadable(error: OSError) -> Refused:
+    return Refused(Finding(f"cannot read {error.filename}: {error.strerror}", "mend it, or add it to [sync] exclude"))
+
+
+def _walk(project: Path, folder: str, ignores: Ignores, settings: Settings, ignored: bool) -> Iterator[File]:
+    with os.scandir(project / folder) as listing:
+        entries = {entry.name: entry for entry in listing}
+    if folder and _is_environment(project / folder, entries):
+        return
+    if ".gitignore" in entries and entries[".gitignore"].is_file():
+        ignores = ignores.within(folder, project / folder / ".gitignore")
+    for name, entry in entries.items():
+        if name in NEVER:
+            continue
+        is_folder = entry.is_dir(follow_symlinks=False)
+        path = f"{folder}{name}/" if is_folder else folder + name
+        excluded = settings.exclude.verdict(path)
+        left_out = ignored or (ignores.ignores(path) if excluded is None else excluded)
+        if is_folder:
+            if not left_out or settings.may_include_from(path):
+                yield from _walk(project, path, ignores, settings, left_out)
+        elif (not left_out or settings.include.verdict(path)) and (file := _describe(entry, path)):
+            yield file
+
+
+def _is_environment(folder: Path, entries: dict[str, os.DirEntry[str]]) -> bool:
+    """A venv, a conda environment, or the workdir of a local host."""
+    marked = any(mark in entries for mark in _ENVIRONMENT_MARKS)
+    return marked or (".ddpctl" in entries and (folder / ".ddpctl/sync.lock").exists())
+
+
+def _describe(entry: os.DirEntry[str], path: str) -> File | None:
+    try:
+        status = entry.stat(follow_symlinks=False)
+    except FileNotFoundError:
+        return None
+    if not stat.S_ISLNK(status.st_mode):
+        return File(path, status) if stat.S_ISREG(status.st_mode) else None
+    if any(os.path.exists(os.path.join(entry.path, mark)) for mark in _ENVIRONMENT_MARKS):
+        return None
+    return File(path, status, os.readlink(entry.path))
+
+
+def _too_big(files: list[File], total: int, sync: Sync) -> Finding:
+    by_size = total > sync.max_size
+    weights: Counter[str] = Counter()
+    for file in files:
+        top, slash, _ = file.name.partition("/")
+        alone = by_size and file.status.st_size > total / 20
+        weights[file.name if alone else top + slash] += file.status.st_size if by_size else 1
+    show = wording.size if by_size else lambda count: wording.counted(int(count), "file")
+    heaviest = weights.most_common(5)
+    biggest = ", ".join(f"{name} ({show(weight)})" for name, weight in heaviest if weight >= heaviest[0][1] / 100)
+    limit = f"the sync's limit of {wording.size(sync.max_size)}" if by_size else "a sync should carry"
+    return Finding(
+        f"the project holds at least {show(total if by_size else len(files))}, more than {limit}. Biggest: {biggest}",
+        "leave data out with .gitignore or [sync] exclude, or raise [sync] max_size",
+    )

@@ -1,0 +1,158 @@
+"""All of a job's hosts, worked on in parallel."""
+
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, TypeVar
+
+from launcher.config.model import Host
+from launcher.contract.errors import DdpctlError, Finding, Refused, Unreachable, merge_errors
+from launcher.remote import bootstrap, bundle
+from launcher.remote.agent import Agent
+from launcher.remote.channel import Channel, Prompter
+
+if TYPE_CHECKING:
+    from launcher.remote.ssh import Dialer
+
+T = TypeVar("T")
+PING_EVERY = 5.0
+_WATCH_EVERY = 0.25
+
+
+class Fleet:
+    """Connects to a host when it is first needed, and again after a connection is lost."""
+
+    def __init__(self, hosts: Iterable[Host], prompter: Prompter | None = None) -> None:
+        self.hosts = tuple(hosts)
+        self._prompter = prompter
+        self._dialer: Dialer | None = None
+        self._agents: dict[str, Agent] = {}
+        self._connecting: dict[str, threading.Lock] = {}
+        self._working: list[threading.Thread] = []
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        threading.Thread(target=self._watch, daemon=True).start()
+        threading.Thread(target=self._ping, daemon=True).start()
+
+    def agent(self, host: Host) -> Agent:
+        with self._connecting.setdefault(host.name, threading.Lock()):
+            agent = self._agents.get(host.name)
+            return self._connect(host) if agent is None or agent.closed else agent
+
+    def attempt(
+        self, work: Callable[[Host, Agent], T], hosts: Iterable[Host] | None = None
+    ) -> dict[str, T | DdpctlError]:
+        """Each host's result or error, in the hosts' order."""
+        chosen = self.hosts if hosts is None else tuple(hosts)
+        results: dict[str, T | DdpctlError] = {}
+        crashes: list[BaseException] = []
+
+        def work_on(host: Host) -> None:
+            try:
+                results[host.name] = work(host, self.agent(host))
+            except DdpctlError as error:
+                results[host.name] = error
+            except BaseException as error:
+                crashes.append(error)
+
+        threads = self._working = [threading.Thread(target=work_on, args=(host,), daemon=True) for host in chosen]
+        for thread in threads:
+            thread.start()
+        _join(threads)
+        if crashes:
+            raise crashes[0]
+        return {host.name: results[host.name] for host in chosen}
+
+    def each(self, work: Callable[[Host, Agent], T], hosts: Iterable[Host] | None = None) -> dict[str, T]:
+        """Finishes on every host, then raises all of the errors as one."""
+        results = self.attempt(work, hosts)
+        errors = [result for result in results.values() if isinstance(result, DdpctlError)]
+        if errors:
+            raise merge_errors(errors)
+        return {name: result for name, result in results.items() if not isinstance(result, DdpctlError)}
+
+    def settle(self) -> None:
+        """Wait for work that an interrupt left running."""
+        _join(self._working)
+
+    def disconnect(self) -> None:
+        """Ends the agents, and with them whatever they hold. Later work connects again."""
+        agents = list(self._agents.values())
+        threads = [threading.Thread(target=agent.close, daemon=True) for agent in agents if not agent.closed]
+        for thread in threads:
+            thread.start()
+        _join(threads)
+
+    def close(self) -> None:
+        self._closed.set()
+        self.disconnect()
+        if self._dialer:
+            self._dialer.close()
+
+    def _connect(self, host: Host) -> Agent:
+        if host.local:
+            from launcher.remote.process import ProcessChannel
+
+            argv = [sys.executable, *bootstrap.PYTHON_FLAGS, "-c", bootstrap.LOADER, bundle.digest()]
+            agent, word = self._boot(host, ProcessChannel(argv), b"")
+        else:
+            agent, word = self._boot(host, self._open(host, "sh"), bootstrap.shell_script(bundle.digest(), host.python))
+            if word in ("", "windows"):
+                agent, word = self._boot_windows(host, agent, word)
+        if word in ("have", "need"):
+            return agent
+        said = agent.error_text() or agent.noise.decode("utf-8", "replace").strip().rpartition("\n")[2]
+        agent.close()
+        if word == "nopython":
+            remedy = "install one (apt install python3, or brew install python), or set `python` to its path"
+            raise Refused(Finding("there is no Python 3.9 or later", remedy, (host.name,)))
+        remedy = f"check that `ssh {host.ssh} sh -c true` works"
+        raise Unreachable(Finding(f"the login ended at once{said and f': {said}'}", remedy, (host.name,)))
+
+    def _boot_windows(self, host: Host, first: Agent, first_word: str) -> tuple[Agent, str]:
+        from launcher.remote import powershell
+
+        first.close()
+        agent, word = self._boot(
+            host, self._open(host, powershell.COMMAND), powershell.script(bundle.digest(), host.python)
+        )
+        if word or first_word:
+            return agent, word
+        agent.close()
+        return first, ""
+
+    def _boot(self, host: Host, channel: Channel, script: bytes) -> tuple[Agent, str]:
+        agent = self._agents[host.name] = Agent(host.name, channel)
+        if self._closed.is_set():
+            agent.close()
+        return agent, agent.boot(script)
+
+    def _open(self, host: Host, command: str) -> Channel:
+        with self._lock:
+            if self._dialer is None:
+                from launcher.remote.ssh import Dialer
+
+                self._dialer = Dialer(self._prompter)
+        return self._dialer.open(host.name, host.ssh, command)
+
+    def _watch(self) -> None:
+        last = time.monotonic()
+        while not self._closed.wait(_WATCH_EVERY):
+            now = time.monotonic()
+            for agent in list(self._agents.values()):
+                if now - last > 4 * _WATCH_EVERY:
+                    agent.excuse(now - last)
+                agent.expire(now)
+            last = now
+
+    def _ping(self) -> None:
+        while not self._closed.wait(PING_EVERY):
+            for agent in list(self._agents.values()):
+                agent.ping()
+
+
+def _join(threads: list[threading.Thread]) -> None:
+    for thread in threads:
+        while thread.is_alive():
+            thread.join(0.5)  # on Windows, a wait without a limit cannot be interrupted
