@@ -17,7 +17,6 @@ _NOT_ON_KUBERNETES = {
     ("logs",): "remove it: the kubelet keeps and rotates a pod's logs",
     ("job", "requirements"): _IN_THE_IMAGE,
     ("job", "setup"): _IN_THE_IMAGE,
-    ("job", "peer_timeout"): "remove it: Kubernetes decides when a node is lost",
     ("job", "hang_after"): "remove it, and give init_process_group a timeout",
     ("job", "on_hang"): "remove it, and give init_process_group a timeout",
     ("defaults", "devices"): "set `gpus` in [kubernetes]",

@@ -29,7 +29,7 @@ def read_hostfile(path: Path) -> tuple[Host, ...]:
     text = read_text(path)
     problems: list[Finding] = []
     hosts: dict[tuple[str, str, str], Host] = {}
-    read = _mlx if re.match(r'\s*(\{|\[\s*[{\]"])', text) else _lines
+    read = _mlx if re.match(r'(\s*(#|//).*\n)*\s*(\{|\[\s*[{\]"])', text) else _lines
     for host in read(path, text, problems):
         if earlier := hosts.get(identity(host.ssh)):
             host = replace(earlier, procs=(earlier.procs or 1) + (host.procs or 1))
@@ -89,10 +89,12 @@ def _line(words: list[str]) -> Iterator[Host]:
 
 def _mlx(path: Path, text: str, problems: list[Finding]) -> Iterator[Host]:
     try:
-        data = json.loads(text)
+        data = json.loads(re.sub(r"(?m)^[ \t]*(#|//).*", "", text))
     except json.JSONDecodeError as error:
         line = text.split("\n")[error.lineno - 1]
         cause = "typographic quotes are not JSON" if re.search("[\u2018-\u201f]", line) else f"not JSON: {error.msg}"
+        if re.search(r",\s*[\]}]$", error.doc[: error.pos + 1]):
+            cause = "JSON allows no comma before a closing bracket"
         raise ConfigError(finding_at(path, error.lineno, cause, "correct the line")) from None
     except (RecursionError, ValueError):
         raise ConfigError(finding_at(path, None, "a value is too long or nested too deeply", "shorten it")) from None

@@ -19,6 +19,10 @@ _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECA
 def destination(value: Any) -> str:
     """What `ssh` is given, or "local"."""
     typed = text(value)
+    if not typed.isascii():
+        import unicodedata
+
+        typed = unicodedata.normalize("NFKC", typed)  # an input method's full-width letters
     if typed.lower() == LOCAL:
         return LOCAL
     if re.search(r"(^|@|//)-", typed):

@@ -20,6 +20,9 @@ RESERVED = {
     ),
     **dict.fromkeys(("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_USE_AGENT_STORE"), "remove it"),
     **dict.fromkeys(("MLX_HOSTFILE", "MLX_IBV_DEVICES", "MLX_JACCL_COORDINATOR"), "remove it"),
+    **dict.fromkeys(
+        ("DDPCTL_POD", "DDPCTL_JOB_UID", "DDPCTL_STACK_FILE", "DDPCTL_WORKER_DOOR", "DDPCTL_TAG"), "remove it"
+    ),
 }
 
 

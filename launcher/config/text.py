@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 from pathlib import Path
 
 from launcher.contract.errors import ConfigError, Finding
@@ -54,7 +55,9 @@ def read_text(path: Path) -> str:
         line = text.count("\n", 0, text.index("\0")) + 1
         remedy = "save the file as UTF-8; PowerShell's >> appends UTF-16 to any file"
         raise ConfigError(finding_at(path, line, "there is a NUL byte", remedy))
-    return text
+    # Pasted with its Markdown fence. The fence's lines are emptied, so the others keep their numbers.
+    fenced = re.fullmatch(r"(\s*)```\w*(\n.*\n)```\s*", text, re.DOTALL)
+    return fenced[1] + fenced[2] if fenced else text
 
 
 def _encoding(data: bytes) -> str:

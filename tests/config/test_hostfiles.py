@@ -28,10 +28,11 @@ def hosts_of(project):
         ("a slots=2 max-slots=8\nb max_slots=4 username=ml port=2222", [("a", 2), ("ml@b:2222", 4)]),
         ("a:4\nb:2 binding=rr\nml@c:2222", [("a", 4), ("b", 2), ("ml@c:2222", None)]),
         ("localhost\ngpu[1-2]\nfd00::1", [("local", None), ("gpu1", None), ("gpu2", None), ("fd00::1", None)]),
+        ('```json\n// Macs\n[{"ssh": "a"}]\n```\n', [("a", None)]),
         ("a\nb\nA\na", [("a", 3), ("b", None)]),
     ],
 )
-def test_line_formats_give_hosts_and_their_ranks(hosts_of, text, expected, encoding):
+def test_each_format_gives_hosts_and_their_ranks(hosts_of, text, expected, encoding):
     assert [(host.ssh, host.procs) for host in hosts_of(text, encoding)] == expected
 
 
@@ -63,6 +64,7 @@ def test_a_jaccl_hostfile_that_mlx_wrote_carries_over_to_a_hosts_file(hosts_of, 
         ("# nothing", "lists no hosts"),
         ("a[1-1000]\nb[1-1000]", "limit of 1024"),
         ('[\n{"ssh": \u201ca\u201d}]', "line 2: typographic quotes"),
+        ('[{"ssh": "a"},\n]', "comma"),
         ('[{"ips": ["10.0.0.1"]}]', "host 1: ssh must be"),
         ('{"hosts": [{"ssh": "a"}], "envs": ["MLX_RANK=1"]}', "ddpctl sets MLX_RANK"),
     ],

@@ -24,7 +24,7 @@ on_hang = "stop"
 max_size = "2GB"
 """
 RESPELLINGS = [
-    ('["local", "gpu[1-2]"]', '"LOCAL, gpu1, gpu2"'),
+    ('["local", "gpu[1-2]"]', '"LOCAL, gpu\uff11, gpu2"'),
     ("procs = 2", 'Procs = " 2"'),
     ("[0, 1]", '"0,1"'),
     ("[job]", "[Job]  # the job"),
