@@ -75,7 +75,9 @@ def _rooms(hosts: Sequence[Host], surveys: Mapping[str, Survey], procs: Mapping[
     for (host, rank), (pool, memory) in zip(ranks, pools, strict=True):
         count = procs[host.name]
         layers = None if host.layers is None else host.layers // count + (rank < host.layers % count)
-        rooms.append(Room(host.name, memory // users[pool], layers))
+        identity = surveys[host.name].identity
+        repacks = pool[1] is None and engine_of(host, identity) == "torch" and not _apple_silicon(identity)
+        rooms.append(Room(host.name, memory // users[pool], layers, copies_head=repacks))
     return rooms
 
 

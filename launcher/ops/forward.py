@@ -12,6 +12,9 @@ from launcher.config.model import Config, Host
 from launcher.contract.errors import ConfigError, DdpctlError, Finding, Refused
 from launcher.contract.events import Listener, ignore
 from launcher.host.calls.tunnel import Pump
+from launcher.ops.context import Context
+from launcher.ops.status import status
+from launcher.plan import roles
 from launcher.remote.agent import Agent
 from launcher.remote.fleet import Fleet
 
@@ -28,6 +31,14 @@ def api_address(config: Config) -> tuple[str, int]:
 
 def api_key(config: Config) -> str | None:
     return os.environ.get(config.api.api_key_env) if config.api and config.api.api_key_env else None
+
+
+def running_api(context: Context, port: int = 0) -> contextlib.AbstractContextManager[str]:
+    """As `forward`, for the job that runs now."""
+    api_address(context.config)
+    if not status(context).live:
+        raise DdpctlError(Finding(f"{context.job} is not running", "start it with `ddpctl start`"))
+    return forward(context.config, context.fleet, roles.workers(context.config)[0], port, context.listener)
 
 
 @contextlib.contextmanager

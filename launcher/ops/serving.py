@@ -1,21 +1,19 @@
 """The steps that `[serve]` adds to a launch: split the model, put each host's part there, and name the arguments."""
 
-import hashlib
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
 
 from launcher.config.model import Config, Host, Serve
 from launcher.contract.checkpoint import Checkpoint
 from launcher.contract.errors import ConfigError, Finding, Refused
-from launcher.contract.events import Listener, Note, Progress
+from launcher.contract.events import Listener, Note
 from launcher.contract.facts import Identity, Survey
 from launcher.contract.records import from_data
 from launcher.contract.wording import size, spans
 from launcher.models.placement import Placement, engine_of, place
-from launcher.models.slices import Piece, slice_for
 from launcher.models.source import Source, download, open_folder, open_hub
+from launcher.ops.transfer import folder_on, send_slice
 from launcher.remote.agent import Agent
 from launcher.remote.fleet import Fleet
 from launcher.serve.options import Options, check_exposure
@@ -61,10 +59,12 @@ def prepare(
     if source:
         remote = [host for host in lacking if not host.local]
         if transfer:
-            source = download(source, listener)
-            _send_slices(source, placement, remote, fleet, listener)
-        for host in lacking:
-            folders[host.name] = _folder_on(host, surveys[host.name].identity, source)
+            fetched = download(source, listener)
+            fleet.each(
+                lambda host, agent: send_slice(fetched, placement.shares[host.name].layers, agent, listener), remote
+            )
+        folders |= {host.name: str(source.folder) for host in lacking if host.local}
+        folders |= {host.name: folder_on(host.name, surveys[host.name].identity, source) for host in remote}
     return {host.name: _options(config, serve, placement, host, folders[host.name]).arguments() for host in hosts}
 
 
@@ -112,51 +112,6 @@ def _announce(placement: Placement, serve: Serve, listener: Listener) -> None:
     if serve.max_context and placement.context < serve.max_context:
         message = f"max_context is {serve.max_context:,}, but the model's limit is {placement.context:,} tokens"
         listener(Finding(message, "lower or remove max_context", severity="warning"))
-
-
-def _send_slices(source: Source, placement: Placement, hosts: list[Host], fleet: Fleet, listener: Listener) -> None:
-    def send(host: Host, agent: Agent) -> None:
-        place = _place(host, source)
-        pieces = slice_for(source, placement.shares[host.name].layers)
-        arrived = agent.call("weights.prepare", place=place, sizes={piece.name: piece.size for piece in pieces})
-        todo = [(piece, _resume_at(piece, *arrived[piece.name])) for piece in pieces if piece.name in arrived]
-        task, done, total = f"sending weights to {host.name}", 0, sum(piece.size - offset for piece, offset in todo)
-        with agent.pipeline(depth=4) as post:
-            for piece, offset in todo:
-                for chunk in piece.chunks(offset):
-                    last = offset + len(chunk) == piece.size
-                    post("weights.write", blob=chunk, place=[*place, piece.name], offset=offset, last=last)
-                    listener(Progress(task, done, total))
-                    offset, done = offset + len(chunk), done + len(chunk)
-        if todo:
-            listener(Progress(task, total, total))
-
-    fleet.each(send, hosts)
-
-
-def _resume_at(piece: Piece, length: int, digest: str) -> int:
-    if length >= piece.size:
-        return 0
-    hashed = hashlib.sha256()
-    for chunk in piece.chunks(0, length):
-        hashed.update(chunk)
-    return length if hashed.hexdigest() == digest else 0
-
-
-def _place(host: Host, source: Source) -> list[str]:
-    """Within a host's store of models. It has the host's name in it, because hosts may share a home."""
-
-    def folder(name: str) -> str:
-        readable = re.sub(r"[^A-Za-z0-9_-]+", "-", re.split(r"[/\\]", name)[-1])[:40]
-        return f"{readable}-{hashlib.sha256(os.fsencode(name)).hexdigest()[:8]}"
-
-    return [folder(host.name), folder(source.name), source.version]
-
-
-def _folder_on(host: Host, identity: Identity, source: Source) -> str:
-    if host.local:
-        return str(source.folder)
-    return ("\\" if identity.family == "windows" else "/").join([identity.state, "models", *_place(host, source)])
 
 
 def _options(config: Config, serve: Serve, placement: Placement, host: Host, folder: str) -> Options:

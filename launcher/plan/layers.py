@@ -29,6 +29,7 @@ class Room:
     host: str
     memory: int
     layers: int | None = None  # as the user has set it
+    copies_head: bool = False  # it holds the head twice while it loads
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,8 @@ def split_layers(sizes: Sizes, rooms: Sequence[Room], context: int) -> Split:
         return before[stop] - before[start] + ends + sizes.shared
 
     def need(start: int, stop: int) -> int:
-        return RUNTIME + weights(start, stop) + (stop - start) * sizes.cache * context
+        cache = (stop - start) * sizes.cache * context
+        return RUNTIME + weights(start, stop) + max(cache, sizes.head * (stop == count and rooms[-1].copies_head))
 
     # For each number of layers placed so far: the worst overflow, the sum of squared loads, and the bounds.
     # Squares spread the load among all ranks, where the worst alone would leave the others arbitrary.

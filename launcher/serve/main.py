@@ -37,7 +37,8 @@ def main() -> NoReturn:
         code = 128 + signalled.args[0]
     except DdpctlError as error:
         # One line, because a failed job's summary quotes a rank's last.
-        print(f"error: {'; '.join(filter(None, error.findings[0][:2]))}", file=sys.stderr)
+        problem = error.findings[0]
+        print(f"error: {problem.message}{f'; {problem.remedy}' if problem.remedy else ''}", file=sys.stderr)
         code = error.exit_code
     except StageLost as error:
         print(f"error: {error}", file=sys.stderr)

@@ -21,6 +21,7 @@ def load_tokenizer(folder: str) -> Any:
     # Without its files, transformers makes a tokenizer that knows nothing but the special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise Refused(Finding("the model has no tokenizer", remedy))
+    tokenizer.encode("a")  # the first call changes its settings, which two threads cannot do at once
     return tokenizer
 
 

@@ -28,6 +28,13 @@ def test_the_rank_with_a_large_head_gets_fewer_layers():
     assert counts(split_layers(Sizes((GB,) * 12, 0, 4 * GB, 0, 1), rooms(20, 20), 100)) == [8, 4]
 
 
+def test_a_rank_that_copies_its_head_needs_room_for_both():
+    sizes = Sizes((GB,), 0, 2 * GB, 0, 1)
+    assert counts(split_layers(sizes, [Room("a", RUNTIME + 4 * GB)], 100)) == [1]
+    with pytest.raises(Refused, match=r"would need 5\.6 GB"):
+        split_layers(sizes, [Room("a", RUNTIME + 4 * GB, copies_head=True)], 100)
+
+
 def test_a_set_number_of_layers_is_kept_and_the_others_share_the_rest():
     assert counts(split_layers(EVEN, rooms(50, 10, 50, layers=[None, 8, None]), 100)) == [2, 8, 2]
 

@@ -99,6 +99,9 @@ def pack_linear_layers(model: Any) -> None:
     """On x86 this about doubles the speed of small batches, and rounds a row the same whatever the batch's size."""
     if platform.machine().lower() not in ("x86_64", "amd64") or not torch.backends.mkldnn.is_available():
         return
+    # oneDNN and torch each keep 1,024 kernels, one per batch size and weight shape: 600 MB in the end.
+    for limit in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(limit, "64")
     usable = [torch.float32, *([torch.bfloat16] if torch.ops.mkldnn._is_mkldnn_bf16_supported() else [])]
     for name in [name for name, module in model.named_modules() if type(module) is torch.nn.Linear]:
         if model.get_submodule(name).weight.dtype in usable:
