@@ -1,19 +1,27 @@
 """Lets a supervisor ask a rank where it stands. Python loads this by itself, before the user's script.
 
-With P for the value of DDPCTL_STACK_FILE, P.pid names this process once it can answer. Each request appends the
-stacks of all threads to P.stack, in faulthandler's format with the main thread last, and then replaces P.exception
-if Python code can run.
+With P for the value of DDPCTL_STACK_FILE, P.pid names this process once it can answer. An answer appends the stacks
+of all threads to P.stack, in faulthandler's format with the main thread last, and replaces P.exception.
+
+There are two ways to ask. `System.wake_hook` wakes a thread, which answers safely, but needs the GIL.
+`System.request_stack` needs no GIL, but reads frames that a running thread may be freeing: it is the last resort.
 
 This runs in the user's interpreter, of any Python 3 version: it uses no newer syntax, imports little, and lets no
 failure of its own reach the job.
 """
 
+import _thread
 import os
 import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from types import FrameType
+
+MAX_FRAMES = 100  # as in faulthandler
+# The module `signal` would import a dozen others.
+signal = __import__("_signal" if "_signal" in sys.builtin_module_names else "signal")
 
 
 def _leave_paths() -> None:
@@ -44,28 +52,77 @@ def _is_exiting(frame: "FrameType | None") -> bool:
 
 def _report_exception(prefix: str, handled: "BaseException | None", frame: "FrameType | None") -> None:
     try:
-        exiting = _is_exiting(frame)
-        import json
-        import traceback
-
         uncaught = getattr(sys, "last_value", None)
         error = handled if uncaught is None else uncaught
-        text = None if error is None else "".join(traceback.format_exception(type(error), error, error.__traceback__))
-        report = {"uncaught": uncaught is not None, "exiting": exiting, "traceback": text}
-        _replace(prefix + ".exception", json.dumps(report))
+        flags = '"uncaught": ' + str(uncaught is not None) + ', "exiting": ' + str(_is_exiting(frame))
+        text = "null"
+        if error is not None:  # nothing is imported into a healthy rank
+            import json
+            import traceback
+
+            text = json.dumps("".join(traceback.format_exception(type(error), error, error.__traceback__)))
+        _replace(prefix + ".exception", "{" + flags.lower() + ', "traceback": ' + text + "}")
     except Exception:
         pass
 
 
-def _answer_signals(prefix: str) -> None:
-    import faulthandler
+def _describe_thread(ident: int, frame: "FrameType | None") -> str:
+    lines = ["Thread 0x" + format(ident, "016x") + " (most recent call first):\n"]
+    while frame and len(lines) <= MAX_FRAMES:
+        code = frame.f_code
+        lines.append('  File "' + code.co_filename + '", line ' + str(frame.f_lineno) + " in " + code.co_name + "\n")
+        frame = frame.f_back
+    return "".join(lines) + ("  ...\n" if frame else "")
 
-    # The module `signal` would import a dozen others.
-    signal = __import__("_signal" if "_signal" in sys.builtin_module_names else "signal")
+
+def _answer_in_thread(prefix: str, wait: "Callable[[], object]") -> None:
+    def answer(me: int) -> None:
+        frames = sys._current_frames()
+        del frames[me]
+        frame = frames.pop(main, None)
+        threads = [_describe_thread(ident, other) for ident, other in frames.items()] + [_describe_thread(main, frame)]
+        handled = sys._current_exceptions().get(main) if hasattr(sys, "_current_exceptions") else None
+        _report_exception(prefix, handled[1] if isinstance(handled, tuple) else handled, frame)
+        with open(prefix + ".stack", "ab") as stacks:
+            stacks.write("\n".join(threads).encode("utf-8", "replace"))
+
+    def serve() -> None:
+        me = get_ident()
+        if hasattr(signal, "pthread_sigmask"):  # the job's signals are for the job's threads
+            signal.pthread_sigmask(signal.SIG_BLOCK, range(1, 32))
+        while True:
+            asked = False
+            try:
+                asked = bool(wait())
+                answer(me)
+            except Exception:
+                pass
+            if not asked:  # the script has closed our descriptor
+                return
+
+    get_ident = _thread.get_ident  # before gevent replaces it
+    main = get_ident()
+    _thread.start_new_thread(serve, ())  # not `threading`, where the script would see it
+
+
+def _listen_on_windows(prefix: str) -> None:
+    import ctypes
+
+    kernel = vars(ctypes)["WinDLL"]("kernel32")
+    kernel.CreateEventW.restype = ctypes.c_void_p
+    event = ctypes.c_void_p(kernel.CreateEventW(None, False, False, "Global\\ddpctl-stack-" + str(os.getpid())))
+    _answer_in_thread(prefix, lambda: kernel.WaitForSingleObject(event, -1) == 0)
+
+
+def _listen_on_posix(prefix: str) -> None:
+    import faulthandler
 
     def report(_: int, frame: "FrameType | None") -> None:
         if os.getpid() == pid:
             _report_exception(prefix, sys.exc_info()[1], frame)
+
+    def wait() -> object:
+        return os.path.samestat(os.fstat(bell), identity) and os.read(bell, 256)
 
     pid = os.getpid()
     stacks = os.open(prefix + ".stack", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
@@ -74,44 +131,14 @@ def _answer_signals(prefix: str) -> None:
     faulthandler.register(signal.SIGURG, stacks, all_threads=True, chain=True)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=lambda: faulthandler.unregister(signal.SIGURG))
-
-
-def _describe_thread(ident: int, frame: "FrameType | None") -> str:
-    lines = ["Thread 0x" + format(ident, "08x") + " (most recent call first):\n"]
-    while frame:
-        code = frame.f_code
-        lines.append('  File "' + code.co_filename + '", line ' + str(frame.f_lineno) + " in " + code.co_name + "\n")
-        frame = frame.f_back
-    return "".join(lines)
-
-
-def _answer_event(prefix: str) -> None:
-    """Windows has no signal to spare, so a thread waits for the event that `request_stack` sets."""
-    import _thread
-    import ctypes
-
-    def answer() -> None:
-        frames = sys._current_frames()
-        del frames[_thread.get_ident()]
-        frame = frames.pop(main, None)
-        threads = [_describe_thread(ident, other) for ident, other in frames.items()] + [_describe_thread(main, frame)]
-        with open(prefix + ".stack", "ab") as stacks:
-            stacks.write("\n".join(threads).encode("utf-8", "replace"))
-        handled = sys._current_exceptions().get(main) if hasattr(sys, "_current_exceptions") else None
-        _report_exception(prefix, handled[1] if isinstance(handled, tuple) else handled, frame)
-
-    def serve() -> None:
-        while kernel.WaitForSingleObject(ctypes.c_void_p(event), -1) == 0:
-            try:
-                answer()
-            except Exception:
-                continue
-
-    main = _thread.get_ident()
-    kernel = vars(ctypes)["WinDLL"]("kernel32")
-    kernel.CreateEventW.restype = ctypes.c_void_p
-    event = kernel.CreateEventW(None, False, False, "Global\\ddpctl-stack-" + str(os.getpid()))
-    _thread.start_new_thread(serve, ())
+    try:
+        os.mkfifo(prefix + ".bell.new", 0o600)
+        bell = os.open(prefix + ".bell.new", os.O_RDWR)
+        os.replace(prefix + ".bell.new", prefix + ".bell")
+    except OSError:  # some file systems have no FIFOs
+        return
+    identity = os.fstat(bell)
+    _answer_in_thread(prefix, wait)
 
 
 def _install() -> None:
@@ -119,7 +146,7 @@ def _install() -> None:
     if prefix:
         try:
             prefix = os.path.abspath(prefix)
-            (_answer_event if os.name == "nt" else _answer_signals)(prefix)
+            (_listen_on_windows if os.name == "nt" else _listen_on_posix)(prefix)
             _replace(prefix + ".pid", str(os.getpid()))
         except Exception:
             pass

@@ -123,4 +123,14 @@ class System(ABC):
 
     @abstractmethod
     def request_stack(self, process: Process) -> None:
-        """Make a Python that loaded `host/hook/sitecustomize.py` write its stack. Harmless to any other process."""
+        """Make a Python that loaded `host/hook/sitecustomize.py` write its stack. Harmless to any other process.
+
+        It works while the GIL is held, but can crash a process whose threads are running Python: try `wake_hook` first.
+        """
+
+    @abstractmethod
+    def wake_hook(self, process: Process, prefix: str) -> bool:
+        """Ask for the same, safely, from the hook that was given `prefix`. False if it cannot be asked in this way.
+
+        The answer comes as soon as the GIL is free.
+        """

@@ -128,6 +128,13 @@ class Posix(System):
         with suppress(PermissionError):
             self._signal(process, signal.SIGURG)
 
+    def wake_hook(self, process: Process, prefix: str) -> bool:
+        try:
+            with open(os.open(prefix + ".bell", os.O_WRONLY | os.O_NONBLOCK), "wb", buffering=0) as bell:
+                return bool(bell.write(b"?"))
+        except OSError:
+            return False
+
     def _signal(self, process: Process, number: int) -> None:
         if self.identify(process.pid) == process:
             with suppress(ProcessLookupError):

@@ -207,9 +207,12 @@ class Windows(System):
         return windows_names.crash_name(returncode)
 
     def request_stack(self, process: Process) -> None:
+        """Nothing can reach a Python here while its GIL is held."""
+        self.wake_hook(process, "")
+
+    def wake_hook(self, process: Process, prefix: str) -> bool:
         with kernel32.OpenEventW(EVENT_MODIFY_STATE, False, f"Global\\ddpctl-stack-{process.pid}") as event:
-            if event:
-                kernel32.SetEvent(event)
+            return bool(event and kernel32.SetEvent(event))
 
     def _tree_by_pid(self) -> dict[int, _Tree]:
         with self._changing:

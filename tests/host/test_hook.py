@@ -1,0 +1,251 @@
+import ast
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from launcher.host import hook
+from launcher.host.system import current, places
+from tests.support.needs import need_module
+from tests.support.sshd import free_port
+from tests.support.waiting import wait_until
+
+HOOK = Path(hook.__file__).parent
+OTHER_PYTHONS = [f"{folder}/bin/python" for folder in places.entries(os.path.expanduser("~/.pyenv/versions"), "3.")]
+# Blocks until the test lets it go on.
+PAUSE = "import sys\ndef pause():\n    print('paused', flush=True)\n    sys.stdin.readline()\n"
+
+
+both_ways = pytest.mark.parametrize("gently", [True, False], ids=["thread", "signal"])
+
+
+class Rank:
+    def __init__(self, prefix, code, python, env, gently):
+        self.prefix, self._gently = prefix, gently
+        prefix.with_suffix(".py").write_text(PAUSE + textwrap.dedent(code))
+        env = {**os.environ, "PYTHONPATH": str(HOOK), "DDPCTL_STACK_FILE": str(prefix), **env}
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        self.popen = subprocess.Popen([python, prefix.with_suffix(".py")], env=env, text=True, **pipes)
+
+    def line(self):
+        return self.popen.stdout.readline().strip()
+
+    def ask(self):
+        system = current()
+        process = system.identify(int(self.prefix.with_suffix(".pid").read_text()))
+        if self._gently:
+            assert system.wake_hook(process, str(self.prefix))
+        else:
+            system.request_stack(process)
+
+    def stack_with(self, text):
+        def answered():
+            self.ask()
+            return text in (stack := self.prefix.with_suffix(".stack").read_text()) and stack
+
+        return wait_until(answered, f"a stack with {text}", interval=0.2)
+
+    def report(self):
+        assert self.line() == "paused"
+        path = self.prefix.with_suffix(".exception")
+        wait_until(lambda: path.exists() or self.ask(), "the report", interval=0.2)
+        return json.loads(path.read_text())
+
+    def finish(self):
+        out, err = self.popen.communicate("\n", timeout=120)
+        return self.popen.returncode, out, err
+
+
+@pytest.fixture
+def start(tmp_path):
+    ranks = []
+
+    def start(code, python=sys.executable, gently=True, **env):
+        ranks.append(Rank(tmp_path / f"rank{len(ranks)}", code, python, env, gently))
+        return ranks[-1]
+
+    yield start
+    for rank in ranks:
+        rank.popen.kill()
+        rank.popen.wait()
+
+
+def test_the_hook_uses_no_syntax_that_an_old_python_lacks():
+    tree = ast.parse((HOOK / "sitecustomize.py").read_text(), feature_version=(3, 4))
+    assert not any(isinstance(node, ast.JoinedStr) for node in ast.walk(tree))
+
+
+@both_ways
+@pytest.mark.parametrize("python", [sys.executable, *OTHER_PYTHONS])
+def test_a_rank_shows_all_threads_with_the_main_one_last_and_goes_on(start, python, gently):
+    code = """
+        import threading, time
+        def beside(): began.set(); time.sleep(600)
+        began = threading.Event()
+        threading.Thread(target=beside, daemon=True).start()
+        began.wait()
+        pause()
+        print("went on")
+    """
+    rank = start(code, python, gently)
+    assert rank.report() == {"uncaught": False, "exiting": False, "traceback": None}
+    stack = rank.stack_with("in pause")
+    assert stack.index("in beside") < stack.index("in pause")
+    assert rank.finish() == (0, "went on\n", "")
+
+
+def test_the_script_and_its_children_see_no_trace_of_the_hook(start, tmp_path):
+    code = "import os; print(os.environ.get('PYTHONPATH'), 'DDPCTL_STACK_FILE' in os.environ, sys.path, sorted(sys.modules))"
+    hooked = start(code, PYTHONPATH=f"{HOOK}{os.pathsep}{tmp_path}").line()
+    plain = start(code, PYTHONPATH=str(tmp_path)).line()
+    assert hooked.replace(" 'faulthandler',", "") == plain.replace(" True ", " False ")
+    assert start(code).line().startswith("None False ")
+
+
+@pytest.mark.parametrize("own", ["answer = 42", "raise RuntimeError('mine')", "import not_installed"])
+def test_the_users_own_sitecustomize_works_or_fails_as_it_would_have(start, tmp_path, own):
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own/sitecustomize.py").write_text(f"print('ran')\n{own}")
+    code = "print(getattr(sys.modules.get('sitecustomize'), 'answer', None))"
+    hooked = start(code, PYTHONPATH=f"{HOOK}{os.pathsep}{tmp_path / 'own'}")
+    assert hooked.finish() == start(code, PYTHONPATH=str(tmp_path / "own")).finish()
+    assert hooked.prefix.with_suffix(".pid").read_text() == str(hooked.popen.pid)
+
+
+def test_a_folder_that_cannot_be_written_does_not_harm_the_job(start, tmp_path):
+    assert start("print('ran')", DDPCTL_STACK_FILE=str(tmp_path / "gone/0")).finish() == (0, "ran\n", "")
+
+
+def test_native_code_that_holds_the_gil_still_gives_a_stack(start):
+    code = """
+        import ctypes
+        def deadlock():
+            libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(128)
+            libc.pthread_mutex_init(mutex, None)
+            libc.pthread_mutex_lock(mutex)
+            print(flush=True); libc.pthread_mutex_lock(mutex)
+        deadlock()
+    """
+    rank = start(code, gently=False)
+    rank.line()
+    wait_until(
+        lambda: Path(f"/proc/{rank.popen.pid}/stat").read_text().split()[2] == "S" if sys.platform == "linux" else 1
+    )
+    assert "line 11 in deadlock" in rank.stack_with("in deadlock")
+    assert not rank.prefix.with_suffix(".exception").exists()
+
+
+@both_ways
+@pytest.mark.parametrize("threading", ["", "import threading"])
+@pytest.mark.parametrize(
+    ("code", "uncaught", "exiting", "last_line"),
+    [
+        ("try: raise ValueError('é')\nfinally: pause()", False, False, "ValueError: é"),
+        ("try: raise ValueError('over')\nexcept ValueError: pass\npause()", False, False, None),
+        ("import atexit; atexit.register(pause); raise KeyError(3)", True, True, "KeyError: 3"),
+        ("import atexit; atexit.register(pause)", False, True, None),
+    ],
+)
+def test_a_rank_that_is_slow_to_end_tells_its_exception(start, gently, threading, code, uncaught, exiting, last_line):
+    report = start(f"{threading}\n{code}", gently=gently).report()
+    assert (report["uncaught"], report["exiting"]) == (uncaught, exiting)
+    assert (report["traceback"] and report["traceback"].splitlines()[-1]) == last_line
+
+
+def test_an_exception_is_told_while_the_main_thread_is_stuck_in_native_code(start):
+    code = """
+        import ctypes
+        try: raise ValueError("mine")
+        finally: print("paused", flush=True); ctypes.CDLL(None).sleep(600)
+    """
+    assert start(code).report()["traceback"].endswith("ValueError: mine\n")
+
+
+def test_threads_that_are_busy_in_python_bear_hundreds_of_requests(start):
+    code = """
+        import threading
+        def dive(depth): return depth and sorted([1], key=lambda _: dive(depth - 1))
+        def churn():
+            while True: dive(8), eval("(lambda: 1)()")
+        sys.setswitchinterval(1e-4)
+        threading.Thread(target=churn, daemon=True).start()
+        pause()
+    """
+    rank = start(code)
+    rank.line()
+    stacks = rank.prefix.with_suffix(".stack")
+    wait_until(lambda: rank.ask() or stacks.read_text().count("in churn") > 300, "300 answers", interval=0.002)
+    assert rank.finish() == (0, "", "")
+
+
+def test_a_script_that_closes_every_descriptor_keeps_its_own_input(start):
+    code = """
+        import os
+        os.closerange(3, 100)
+        files = [open(__file__) for _ in range(9)]
+        pause()
+        print(all(file.read(6) == "import" for file in files))
+    """
+    rank = start(code)
+    rank.line()
+    current().wake_hook(current().identify(rank.popen.pid), str(rank.prefix))
+    assert rank.finish() == (0, "True\n", "")
+
+
+@both_ways
+def test_a_sleep_is_not_cut_short(start, gently):
+    rank = start(
+        "import time; print(flush=True); t = time.monotonic(); time.sleep(1); print(time.monotonic() - t >= 1); pause()",
+        gently=gently,
+    )
+    rank.line()
+    for _ in range(20):
+        rank.ask()
+    assert rank.finish() == (0, "True\npaused\n", "")
+
+
+def test_a_forked_child_does_not_answer_for_its_parent(start):
+    code = """
+        import os, signal
+        if os.fork() == 0:
+            signal.raise_signal(signal.SIGURG)
+            os._exit(0)
+        print(os.wait()[1])
+    """
+    rank = start(code)
+    assert rank.finish() == (0, "0\n", "")
+    assert rank.prefix.with_suffix(".stack").read_text() == "" and not rank.prefix.with_suffix(".exception").exists()
+
+
+def test_gloo_and_data_loaders_bear_requests_at_any_moment(start):
+    need_module("torch")
+    code = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        total = 0
+        for batch in torch.utils.data.DataLoader(range(100), num_workers=1):
+            if dist.get_rank() == 1 and batch == 50:
+                pause()
+            dist.all_reduce(batch)
+            total += int(batch)
+        print(total)
+        dist.destroy_process_group()
+    """
+    group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+    group["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    waiting, late = (start(code, RANK=rank, **group) for rank in "01")
+    wait_until(late.prefix.with_suffix(".pid").exists, "the hook")
+    wait_until(waiting.prefix.with_suffix(".pid").exists, "the hook")
+    wait_until(
+        lambda: waiting.ask() or late.ask() or " in pause" in late.prefix.with_suffix(".stack").read_text(), timeout=120
+    )
+    waiting.stack_with("in all_reduce")
+    system = current()
+    for rank in (waiting, late) * 10:
+        system.request_stack(system.identify(rank.popen.pid))
+    assert late.finish()[:2] == (0, "paused\n9900\n")
+    assert waiting.finish()[:2] == (0, "9900\n")

@@ -1,0 +1,72 @@
+"""A Windows machine, as near as Wine comes: its own C: drive, registry and process table."""
+
+import os
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+from tests.support import processes
+from tests.support.cluster import run
+from tests.support.leaks import OWNER_VARIABLE
+from tests.support.needs import TOOLS, need, need_program
+from tests.support.sshd import Sshd
+
+WINDOWS = TOOLS / "windows"
+PYTHON = WINDOWS / "python/python.exe"
+POWERSHELL = WINDOWS / "pwsh/powershell"
+
+
+def windows_path(path):
+    return "Z:" + str(path).replace("/", "\\")
+
+
+class Wine:
+    def __init__(self, folder):
+        self._wine, self._server = need_program("wine"), need_program("wineserver")
+        template = WINDOWS / "prefix"
+        need((template / "ready").exists(), "Wine with a Windows Python (.ci/setup.d/windows.sh)")
+        self._folder, self.drive = folder, folder / "prefix/drive_c"
+        shutil.copytree(template, folder / "prefix", symlinks=True, ignore=shutil.ignore_patterns("windows"))
+        (self.drive / "windows").symlink_to(template / "drive_c/windows")
+        self.variables = {
+            "WINEPREFIX": str(folder / "prefix"),
+            "WINEDEBUG": "-all",
+            "WINEPATH": ";".join(map(windows_path, (POWERSHELL, PYTHON.parent))),
+            "LANG": "C.UTF-8",
+            "PATH": "/usr/bin:/bin",
+            "POWERSHELL_TELEMETRY_OPTOUT": "1",
+            "POWERSHELL_UPDATECHECK": "Off",
+        }
+        # Wine's services would otherwise start with a test's first program, and keep its pipes open.
+        quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+        for argv in ([self._server, "--persistent"], [self._wine, "cmd", "/c", "exit"]):
+            subprocess.run(argv, env=self.variables, check=True, **quiet)
+        home = self.python("-c", "import os; print(os.getlogin())", check=True).stdout.strip()
+        self.home = self.drive / "users" / home
+
+    def python(self, *args, env=None, **options):
+        """Run Windows Python to its end."""
+        argv = [self._wine, PYTHON, *args]
+        return run(argv, env={**self.variables, **(env or {})}, encoding="utf-8", errors="replace", **options)
+
+    def session(self, shell="cmd", breakaway=True):
+        """The argv that runs $SSH_ORIGINAL_COMMAND as Windows' sshd would."""
+        session = windows_path(Path(__file__).with_name("wine_session.py"))
+        return [self._wine, str(PYTHON), "-I", session, shell, "open" if breakaway else "closed"]
+
+    def sshd(self, name, authorized, **options):
+        """A real sshd whose logins land on this machine."""
+        variables = [f"{name}={value}" for name, value in self.variables.items()]
+        # Windows' own processes come and go as they please, so `running` checks for leaks instead.
+        enter = shlex.join(["env", "-u", OWNER_VARIABLE, *variables, *self.session(**options)])
+        return Sshd(self._folder / name, authorized, f"ForceCommand exec {enter}")
+
+    def running(self):
+        """The Pythons on this machine."""
+        mine = f"WINEPREFIX={self.variables['WINEPREFIX']}"
+        return [found for found in processes.every() if "python.exe" in found.command and found.has_variable(mine)]
+
+    def stop(self):
+        for option in ("--kill", "--wait"):
+            subprocess.run([self._server, option], env={**os.environ, **self.variables}, check=False)
