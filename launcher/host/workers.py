@@ -11,14 +11,19 @@ import os
 import socket
 import threading
 
+from launcher.contract.history import Exited
 from launcher.contract.plan import Plan
+from launcher.contract.victims import is_victim
 from launcher.host.attempt import Attempt
 from launcher.host.child import Child
 from launcher.host.sockets import JsonLines, listen, same_secret
 
+TICK = 0.1
+NOTICE = 2.0  # torchrun looks for waiting hosts once a second
+
 _ALWAYS = ("TORCHELASTIC_USE_AGENT_STORE", "TORCHELASTIC_ERROR_FILE")
 _STORE = ("MASTER_ADDR", "MASTER_PORT")
-_ELASTIC = (
+_GROUP = (
     *("RANK", "GROUP_RANK", "ROLE_RANK", "WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"),
     *("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"),
 )
@@ -26,6 +31,7 @@ _ELASTIC = (
 
 class WorkerDoor:
     def __init__(self, plan: Plan) -> None:
+        self.hosts_left = 0  # in an elastic run, as the hub counts them
         self._elastic = plan.run.policy.min_hosts is not None
         self._workers = [process for process in plan.host.processes if process.role == "worker"]
         self._server = listen("127.0.0.1", 0)
@@ -51,37 +57,52 @@ class WorkerDoor:
             connection.settimeout(10)
             request = lines.receive_one()
             if same_secret(request.get("token"), self._token) and (child := self._spawn(attempt, request["env"])):
-                self._accompany(connection, attempt, child)
-                assert child.exited
-                lines.send({"code": child.exited.code})
+                exited = self._accompany(connection, attempt, child, int(request["env"]["GROUP_WORLD_SIZE"]))
+                # A rank that saves and exits with 0 on our SIGTERM has not finished its work.
+                code = exited.code or int(exited.ended_by_us)
+                if code and not self._elastic:
+                    # The hub ends the attempt, as in a direct launch. torchrun would only add a report of its own.
+                    _dismissed(connection, None)
+                elif code and is_victim(exited.stderr[-2000:]):
+                    # If a peer went to let a newcomer in, torchrun is about to follow, and that costs no restart.
+                    _dismissed(connection, NOTICE)
+                lines.send({"code": code})
 
     def _spawn(self, attempt: Attempt, given: dict[str, str]) -> Child | None:
         # A fixed-size job keeps the hosts file's rank order, which torchrun's rendezvous would not.
-        names = [*_ALWAYS, *(_ELASTIC if self._elastic else ())]
+        names = [*_ALWAYS, *(_GROUP if self._elastic else ())]
         if self._elastic or given.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
             names += _STORE
             attempt.master_port = int(given["MASTER_PORT"])
         overlay = {name: str(given[name]) for name in names if name in given}
-        overlay["RANK"] = str(int(overlay.get("RANK", self._workers[int(given["LOCAL_RANK"])].source)))
+        local_rank = int(given["LOCAL_RANK"])
+        overlay["RANK"] = str(int(overlay.get("RANK", self._workers[local_rank].source)))
         with self._lock:
-            local_rank = int(given["LOCAL_RANK"])
             if local_rank in self._started:
                 self._started.clear()
                 attempt.generation += 1
             self._started.add(local_rank)
             return attempt.spawn(self._workers[local_rank], overlay)
 
-    def _accompany(self, connection: socket.socket, attempt: Attempt, child: Child) -> None:
-        """Wait for the rank, and end it if torchrun ends its stand-in."""
-        connection.setblocking(False)
-        while not child.finished.wait(0.1):
-            try:
-                connection.recv(1)
-            except BlockingIOError:
-                continue
-            except OSError:
-                pass
-            attempt.end_one(child)
-            child.finished.wait()
-        if self._elastic:
-            attempt.end_one(child)  # its descendants must not meet the next generation
+    def _accompany(self, connection: socket.socket, attempt: Attempt, child: Child, group_size: int) -> Exited:
+        while not child.finished.wait(TICK):
+            # torchrun does not act on a host that falls silent, and ranks would wait for it until they time out.
+            if _dismissed(connection, 0) or 0 < self.hosts_left < group_size:
+                attempt.end_one(child)
+                child.finished.wait()
+        assert child.exited
+        if self._elastic and (child.exited.code or child.exited.ended_by_us):
+            attempt.end_one(child)  # its descendants must not meet the next group
+        return child.exited
+
+
+def _dismissed(connection: socket.socket, patience: float | None) -> bool:
+    """Whether the stand-in has been told to end, at which it hangs up."""
+    connection.settimeout(patience)
+    try:
+        connection.recv(1)
+    except (BlockingIOError, socket.timeout):
+        return False
+    except OSError:
+        pass
+    return True

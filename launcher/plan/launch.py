@@ -82,9 +82,9 @@ def _plan_host(
     neighbours = [name for name, other in facts.surveys.items() if other.identity.machine == survey.identity.machine]
     processes = []
     if config.torchrun and run.rendezvous and "rendezvous" in survey.ports and (facts.etcd or not ranks):
-        processes.append(torchrun.service(run.rendezvous, survey, facts.etcd, run_dir))
+        processes.append(torchrun.service(run.rendezvous.port, survey, link, facts.etcd, run_dir))
     if config.torchrun and ranks:
-        processes.append(torchrun.agent(config.torchrun, run, host.name, survey, link.address, group, env))
+        processes.append(torchrun.agent(config.torchrun, run, host.name, survey, link, env, run_dir))
     jaccl = ""
     if variables.RDMA_FILE in files:
         jaccl = f"{run.master.address}:{facts.surveys[roles.workers(config)[0].name].ports['ring0'].number}"

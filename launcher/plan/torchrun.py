@@ -1,15 +1,21 @@
 """torchrun, and the rendezvous that its agents meet at, as planned processes."""
 
+import math
 from collections.abc import Mapping
 
 from launcher.config.model import Torchrun
 from launcher.contract.facts import Survey
-from launcher.contract.plan import ProcessPlan, RunPlan
+from launcher.contract.plan import HostPlan, Plan, ProcessPlan, RunPlan
 from launcher.contract.status import Master
+from launcher.plan.network import Link
 
 MAX_JOINERS = 64
 # torchrun counts a host that leaves as a failure, so an elastic job cannot do without restarts.
 ELASTIC_RESTARTS = 3
+JOIN_TIMEOUT = 900
+READ_TIMEOUT = 120
+LAST_CALL = 5
+KILL_MARGIN = 15
 
 
 def parse_endpoint(text: str, rendezvous: str) -> Master:
@@ -26,52 +32,89 @@ def shipped(survey: Survey, module: str, *args: str, bare: bool = False) -> tupl
 
 
 def agent(
-    settings: Torchrun, run: RunPlan, name: str, survey: Survey, address: str, group_rank: int, env: Mapping[str, str]
+    settings: Torchrun, run: RunPlan, name: str, survey: Survey, link: Link, env: Mapping[str, str], run_dir: str
 ) -> ProcessPlan:
     assert survey.python
-    hosts = sum(map(bool, run.procs.values()))
+    hosts = [host for host, procs in run.procs.items() if procs]
     elastic = settings.min_hosts is not None
     options = {
-        "nnodes": f"{settings.min_hosts}:{hosts + MAX_JOINERS}" if elastic else str(hosts),
-        "nproc-per-node": str(run.procs[name]),
-        "max-restarts": str(run.policy.max_restarts if elastic else 0),
+        "nnodes": f"{settings.min_hosts}:{len(hosts) + MAX_JOINERS}" if elastic else len(hosts),
+        "nproc-per-node": run.procs[name],
+        "max-restarts": run.policy.max_restarts if elastic else 0,
         "rdzv-backend": settings.rendezvous,
-        "rdzv-endpoint": str(run.rendezvous or run.master),
+        "rdzv-endpoint": run.rendezvous or run.master,
         "rdzv-conf": ",".join(f"{key}={value}" for key, value in _conf(settings, run, name).items()),
         # Without this it publishes its hostname, which peers may not be able to resolve.
-        "local-addr": address,
+        "local-addr": link.address,
+        "log-dir": f"{run_dir}/torchrun",
     }
     if settings.rendezvous == "static":
-        options["node-rank"] = str(group_rank)
+        options["node-rank"] = hosts.index(name)
     argv = (
         *(survey.python.path, "-m", "torch.distributed.run"),
         *(f"--{option}={value}" for option, value in options.items()),
         *("--no-python", *shipped(survey, "launcher.host.standin", bare=True)),
     )
-    # OMP_NUM_THREADS only spares the log torchrun's banner: ranks get their own environment.
-    own = {**env, "OMP_NUM_THREADS": "1"}
-    return ProcessPlan("torchrun", argv, own, "torchrun", {"PET_RDZV_ID": f"{run.job}-{run.run}-"})
+    # These are variables and not options, so that a torch that is too old for one ignores it.
+    own = {
+        # A store that the agents share with the ranks keeps the last group's keys, and a newcomer never learns of it.
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+        # The supervisor ends the ranks itself, so all that torchrun would add to a SIGTERM is a traceback.
+        "PET_SIGNALS_TO_HANDLE": "SIGINT",
+        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(math.ceil(run.policy.stop_grace) + KILL_MARGIN),
+        "OMP_NUM_THREADS": "1",  # only spares the log a banner: ranks get their own environment
+        "PYTHONSAFEPATH": "1",  # the project's modules must not stand in for torchrun's
+    }
+    # A rendezvous that has been closed cannot be used again, so each attempt has its own.
+    return ProcessPlan("torchrun", argv, {**env, **own}, "torchrun", {"PET_RDZV_ID": f"{run.job}-{run.run}-"})
 
 
-def service(where: Master, survey: Survey, etcd: str | None, run_dir: str) -> ProcessPlan:
+def service(port: int, survey: Survey, link: Link, etcd: str | None, run_dir: str) -> ProcessPlan:
+    """Neither kind has authentication, so it listens on the cluster's address only."""
+    where = Master(_own_address(survey, link), port)
     if etcd is None:
-        argv = shipped(survey, "launcher.host.programs.store", where.address, str(where.port))
-        return ProcessPlan("rendezvous", argv, {"PYTHONUNBUFFERED": "1"}, "service", ready=where)
-    clients, peers = f"http://{where}", f"http://127.0.0.1:{survey.ports['etcd_peer'].number}"
-    argv = (
-        *(etcd, "--name=ddpctl", "--enable-v2=true", "--logger=zap", "--log-level=error"),
-        *(f"--listen-client-urls={clients}", f"--advertise-client-urls={clients}"),
-        *(f"--listen-peer-urls={peers}", f"--initial-advertise-peer-urls={peers}", f"--initial-cluster=ddpctl={peers}"),
-    )
-    return ProcessPlan("rendezvous", argv, {}, "service", {"ETCD_DATA_DIR": f"{run_dir}/etcd-"}, where)
+        argv = shipped(survey, "launcher.host.programs.store", where.address, str(port))
+    else:
+        peers = f"http://127.0.0.1:{survey.ports['etcd_peer'].number}"
+        argv = (
+            *shipped(survey, "launcher.host.programs.etcd", f"{run_dir}/etcd", etcd, bare=True),
+            *("--name=ddpctl", "--enable-v2=true", "--logger=zap", "--log-level=error"),
+            *(f"--listen-client-urls=http://{where}", f"--advertise-client-urls=http://{Master(link.address, port)}"),
+            *(f"--listen-peer-urls={peers}", f"--initial-advertise-peer-urls={peers}"),
+            f"--initial-cluster=ddpctl={peers}",
+        )
+    return ProcessPlan("rendezvous", argv, {"PYTHONUNBUFFERED": "1"}, "service", ready=where)
 
 
-def _conf(settings: Torchrun, run: RunPlan, name: str) -> dict[str, str]:
-    conf = {"timeout": "900", "join_timeout": "900"}
+def process_of(host: HostPlan, role: str) -> ProcessPlan:
+    return next(process for process in host.processes if process.role == role)
+
+
+def settings_for_a_newcomer(live: Plan) -> Torchrun:
+    """What a live run was started with, whatever the hosts file says by now."""
+    options = dict(word.split("=", 1) for word in process_of(live.host, "torchrun").argv if word.startswith("--rdzv-"))
+    conf = dict(pair.split("=", 1) for pair in options["--rdzv-conf"].split(","))
+    conf.pop("is_host", None)
+    return Torchrun(options["--rdzv-backend"], options["--rdzv-endpoint"], live.run.policy.min_hosts, conf)
+
+
+def _own_address(survey: Survey, link: Link) -> str:
+    """An `address` that is forwarded to a host is not one that it can listen on."""
+    own = [ip for interface in survey.interfaces if interface.name == link.interface for ip, _ in interface.addresses]
+    return link.address if link.address in own or link.address.startswith("127.") or not own else own[0]
+
+
+def _conf(settings: Torchrun, run: RunPlan, name: str) -> dict[str, object]:
+    if settings.rendezvous in ("static", "etcd"):
+        conf: dict[str, object] = {"timeout": JOIN_TIMEOUT}
+    else:
+        # torchrun dies when a read times out, so it must outlast any cut that the job is meant to survive.
+        read_timeout = max(READ_TIMEOUT, math.ceil(2 * run.policy.peer_timeout))
+        # These two ignore `timeout`, which is the name that users know.
+        conf = {"join_timeout": settings.conf.get("timeout", JOIN_TIMEOUT), "read_timeout": read_timeout}
     if settings.rendezvous == "c10d":
         # torchrun would decide by resolving the endpoint and its own hostname, and get it wrong.
-        conf["is_host"] = "1" if name == run.hub_host and not settings.endpoint else "0"
-        conf["read_timeout"] = "120"
+        conf["is_host"] = int(name == run.hub_host and not settings.endpoint)
     if settings.min_hosts is not None:
-        conf.update(last_call_timeout="5", keep_alive_interval="3")
+        conf["last_call_timeout"] = LAST_CALL
     return {**conf, **settings.conf}

@@ -30,7 +30,7 @@ def for_host(host: Host, survey: Survey, link: Link | None) -> dict[str, str]:
 
 def left_unset(host: Host) -> tuple[str, ...]:
     unwanted = tuple(name for name in INTERFACE_VARIABLES if host.env.get(name) == "")
-    return ("TORCHELASTIC_USE_AGENT_STORE", "MLX_HOSTFILE", *unwanted)
+    return ("TORCHELASTIC_USE_AGENT_STORE", "MLX_HOSTFILE", "MLX_IBV_DEVICES", *unwanted)
 
 
 def defaults(procs: int) -> dict[str, str]:
@@ -70,7 +70,9 @@ def mlx_files(
 ) -> dict[str, str]:
     """The file that MLX's backend reads. The ring knows only IPv4."""
     if any(host.rdma for host in hosts):
-        return {RDMA_FILE: json.dumps([[device or None for device in host.rdma] for host in hosts])}
+        ranks = run.ranks()
+        matrix = [_rdma_row(host, rank) for host in hosts for rank in ranks[host.name]]
+        return {RDMA_FILE: json.dumps(matrix)}
     if any(":" in network[host.name].address for host in hosts):
         return {}
     ring = [
@@ -79,6 +81,12 @@ def mlx_files(
         for index in range(run.procs[host.name])
     ]
     return {RING_FILE: json.dumps(ring)} if len(ring) > 1 else {}
+
+
+def _rdma_row(host: Host, rank: int) -> list[list[str] | str | None]:
+    """Toward each rank: a device, a list where there are several links, or null."""
+    links = [[] if peer == rank or not given else given.split(",") for peer, given in enumerate(host.rdma)]
+    return [devices if len(devices) > 1 else next(iter(devices), None) for devices in links]
 
 
 def for_mlx(rank: int, files: Mapping[str, str], run_dir: str, coordinator: str) -> dict[str, str]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import subprocess
 
+from launcher.contract.errors import Finding, Refused
+from launcher.host.programs.etcd import environment
 from launcher.host.session import Session
 from launcher.host.sockets import connect
 from launcher.host.tools import find_program
@@ -14,8 +16,13 @@ def find(session: Session) -> dict[str, object] | None:
     path = find_program(session.system, "etcd", session.folder("~"), os.environ, ())
     if path is None:
         return None
-    usage = subprocess.run([path, "--help"], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=20).stdout
-    return {"path": path, "v2": b"--enable-v2" in usage}
+    try:
+        usage = subprocess.run(
+            [path, "--help"], stdin=subprocess.DEVNULL, capture_output=True, env=environment(), timeout=20
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise Refused(Finding(f"{path} does not run: {error}", "install etcd again")) from None
+    return {"path": path, "v2": b"--enable-v2" in usage.stdout + usage.stderr}
 
 
 def ask(session: Session, address: str, port: int, http: bool) -> dict[str, object]:

@@ -1,0 +1,48 @@
+"""A host's plan for a run that is already under way. The run may have been started with a script and arguments from
+the command line, and the hosts file may have changed since, so the run's own plans have the last word."""
+
+from dataclasses import replace
+
+from launcher.config.model import Config, Host, Program
+from launcher.contract.plan import Plan
+from launcher.plan import torchrun
+from launcher.plan.launch import Facts, plan_hosts, procs_of
+
+
+def pair(config: Config, guide: Host, live: Plan, newcomer: Host, earlier: Plan | None) -> Config:
+    """A cluster of two: `guide`, which runs `live`, and the newcomer, which ran `earlier` if it was in this run."""
+    if earlier:
+        newcomer = replace(newcomer, program=program_of(earlier), procs=earlier.run.procs[newcomer.name])
+    elif newcomer.program == guide.program or not newcomer.program.given:
+        newcomer = replace(newcomer, program=program_of(live))
+    # The path that has to be proved is the one that the job took.
+    address = None if live.host.address == "127.0.0.1" else live.host.address
+    python = torchrun.process_of(live.host, "torchrun").argv[0]
+    return replace(
+        config,
+        hosts=(replace(guide, program=program_of(live), address=address, python=python), newcomer),
+        job=replace(config.job, master_port=None),
+        api=None,
+        torchrun=torchrun.settings_for_a_newcomer(live),
+    )
+
+
+def program_of(plan: Plan) -> Program:
+    """What the host's ranks run, without the paths that hold only there."""
+    python = torchrun.process_of(plan.host, "torchrun").argv[0]
+    first, *rest = torchrun.process_of(plan.host, "worker").argv
+    if first != python:
+        inside = first.replace("\\", "/").removeprefix(plan.host.workdir.replace("\\", "/"))
+        return Program(command=(f".{inside}" if len(inside) < len(first) else first, *rest))
+    if rest[:1] == ["-m"]:
+        return Program(module=rest[1], args=tuple(rest[2:]))
+    if rest and not rest[0].startswith("-"):
+        return Program(script=rest[0], args=tuple(rest[1:]))
+    return Program(command=("python", *rest))
+
+
+def plan_join(config: Config, facts: Facts, live: Plan) -> Plan:
+    """`config` is what `pair` gave."""
+    newcomer = config.hosts[1]
+    procs = {**live.run.procs, newcomer.name: procs_of(newcomer, facts.surveys[newcomer.name])}
+    return plan_hosts(config, facts, live.run._replace(procs=procs))[newcomer.name]
