@@ -86,6 +86,7 @@ class Question(NamedTuple):
     ports: Optional[dict[str, int]] = None  # by purpose
     pinned: tuple[str, ...] = ()  # the purposes for which no other port will do
     clear: bool = False  # end a dead run's process that holds one of them
+    pending: bool = False  # the environment has yet to be built, so its programs need not exist
 
 
 class Claim(NamedTuple):
@@ -123,3 +124,4 @@ class Survey(NamedTuple):
     probe_token: str
     ports: dict[str, Port]  # by purpose: master, api, ring0, ring1, ...
     searched: tuple[str, ...] = ()  # the Pythons that were tried
+    pending: bool = False  # `python` and `tool` may be where a launch will put them

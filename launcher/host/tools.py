@@ -27,7 +27,8 @@ for folder in sys.path:
         package, _, version = stem.lower().partition("-")
         if ending in (".dist-info", ".egg-info", ".egg-link", ""):
             if package in sys.argv[1:] or (package.startswith("nvidia_nccl") and version):
-                found.setdefault(package, version.partition("-")[0] or "unknown")
+                if ending or os.path.exists(os.path.join(folder, name, "__init__.py")):
+                    found.setdefault(package, version.partition("-")[0] or "unknown")
 words = [sys.executable, "%d.%d.%d" % sys.version_info[:3]] + [word for pair in found.items() for word in pair]
 getattr(sys.stdout, "buffer", sys.stdout).write(b"\\0DDPCTL\\0" + b"\\0".join(map(os.fsencode, words)) + b"\\0")
 """
@@ -94,6 +95,30 @@ def find_python(
     wanted = needs or ["torch"]
     best = search(own, needs) or search(preferred, wanted) or search(system.pythons(), wanted)
     return best or max(found, key=lambda python: "torch" in python.packages, default=None), tried
+
+
+def job_python(
+    system: System,
+    workdir: str,
+    env: Mapping[str, str],
+    given: str | None,
+    preferred: Sequence[str],
+    needs: Sequence[str],
+) -> tuple[Python | None, list[str]]:
+    """The one that was given, or else the best; and all that were tried."""
+    if given is None:
+        return find_python(system, workdir, env, preferred, needs)
+    path = find_program(system, given, workdir, env, ())
+    python = describe([path], env, needs)[0] if path else None
+    # The path stays as given: it may be a wrapper that sets things up.
+    return python._replace(path=path) if python and path else None, [path or given]
+
+
+def job_tool(system: System, word: str, workdir: str, env: Mapping[str, str], python: Python | None) -> str | None:
+    """What the first word of a command stands for, in a job with this Python."""
+    if python and word in ("python", "python3"):
+        return python.path
+    return find_program(system, word, workdir, env, [os.path.dirname(python.path)] if python else [])
 
 
 def _answer(process: subprocess.Popen[bytes]) -> Python | None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from launcher.config.model import Host, Logs, Program
 from launcher.contract import wording
+from launcher.contract.environments import Pythons
 from launcher.contract.errors import Finding
 from launcher.contract.events import Event, Lines, Note
 from launcher.contract.status import Checkup, Measurement
@@ -15,7 +16,7 @@ from launcher.ops.launch import Options, launch
 from launcher.ops.logs import Reader
 from launcher.ops.stop import stop
 from launcher.ops.watch import watch
-from launcher.ops.workload import Workload
+from launcher.ops.workload import Workload, built_pythons
 from launcher.plan import roles
 from launcher.plan.network import Site
 
@@ -25,8 +26,8 @@ MARK = "collective "
 class _AllReduce(Workload):
     has_project = False
 
-    def __init__(self, job: Context) -> None:
-        self._job = job
+    def __init__(self, pythons: Pythons) -> None:
+        self._pythons = pythons
 
     def secrets(self, context: Context) -> dict[str, str]:
         return {}
@@ -34,8 +35,8 @@ class _AllReduce(Workload):
     def needs(self, context: Context, hosts: Sequence[Host]) -> Needs:
         return {host.name: ("torch",) for host in hosts}
 
-    def pythons(self, context: Context, hosts: Sequence[Host], needs: Needs, *, dry: bool) -> Mapping[str, str]:
-        return super().pythons(self._job, hosts, needs, dry=dry)
+    def pythons(self, context: Context, hosts: Sequence[Host], needs: Needs, *, dry: bool) -> Pythons:
+        return self._pythons
 
     def stage(self, context: Context, sites: Sequence[Site], *, dry: bool) -> Mapping[str, tuple[str, ...]]:
         return {site.name: ("launcher.host.programs.collective",) for site in sites}
@@ -43,6 +44,7 @@ class _AllReduce(Workload):
 
 def check_collective(context: Context) -> Checkup:
     config = context.config
+    pythons = built_pythons(context, roles.workers(config))
     results: list[tuple[Lines, dict[str, float]]] = []
 
     def listen(event: Event) -> None:
@@ -58,7 +60,7 @@ def check_collective(context: Context) -> Checkup:
     )
     own = replace(config, hosts=hosts, job=job, logs=Logs(keep_runs=3), api=None, serve=None, torchrun=None)
     trial = Context(own, context.fleet, listen)
-    run = launch(trial, _AllReduce(context), Options(replace=True))
+    run = launch(trial, _AllReduce(pythons), Options(replace=True))
     try:
         status = watch(Reader(trial, run.run, hosts), until_up=False)
     except KeyboardInterrupt:

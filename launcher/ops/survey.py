@@ -1,9 +1,10 @@
 """Asking the hosts for the facts that a plan needs."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from launcher.config.model import Config, Host
+from launcher.contract.environments import Environment, Pythons
 from launcher.contract.errors import Finding
 from launcher.contract.facts import Port, Question, Survey
 from launcher.contract.records import from_data
@@ -34,7 +35,7 @@ def with_rendezvous_needs(config: Config, hosts: Sequence[Host], needs: Needs) -
 
 
 def survey(
-    context: Context, hosts: Sequence[Host], needs: Needs, *, clear: bool, pythons: Mapping[str, str] | None = None
+    context: Context, hosts: Sequence[Host], needs: Needs, *, clear: bool, pythons: Pythons | None = None
 ) -> list[Site]:
     """The agents hold each host's ports from now until the launch, or until they are told to release them."""
     config = context.config
@@ -42,13 +43,13 @@ def survey(
 
     def ask(host: Host, agent: Agent) -> Site:
         ports, pinned = roles.ports(config, host) if host.name in takers else ({}, ())
-        program = host.program
+        program, environment = host.program, (pythons or {}).get(host.name, Environment())
         question = Question(
             job=context.job,
             host=host.name,
             workdir=roles.workdir(config, host),
             env=dict(host.env),
-            python=(pythons or {}).get(host.name, host.python),
+            python=environment.python or host.python,
             preferred=(sys.executable,) if host.local else (),
             needs=needs[host.name] or (),
             script=program.script,
@@ -57,6 +58,7 @@ def survey(
             ports=ports,
             pinned=pinned,
             clear=clear,
+            pending=environment.pending,
         )
         return Site(host, from_data(Survey, agent.call("survey.take", question=question)))
 

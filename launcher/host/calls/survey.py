@@ -20,8 +20,7 @@ def take(session: Session, question: dict[str, Any]) -> Survey:
     """Also holds the job's ports, and answers on them, until the launch."""
     asked = from_data(Question, question)
     system, workdir, env = session.system, session.folder(asked.workdir), compose(asked.env)
-    python, searched = _python(session, asked, workdir, env)
-    tool = _tool(session, asked, workdir, env, python)
+    python, searched, tool = _programs(session, asked, workdir, env)
     found = os.path.exists(os.path.join(workdir, os.path.expanduser(asked.script))) if asked.script else True
     cards = gpus()
 
@@ -43,11 +42,12 @@ def take(session: Session, question: dict[str, Any]) -> Survey:
         gpus=tuple(cards),
         python=python,
         tool=tool,
-        script_found=found and (tool is None or tools.is_runnable(tool)),
+        script_found=found and (tool is None or asked.pending or tools.is_runnable(tool)),
         probe_port=ports.any(),
         probe_token=ports.answerer.token,
         ports=held,
         searched=tuple(searched),
+        pending=asked.pending,
     )
 
 
@@ -67,20 +67,14 @@ def _fresh_ports(session: Session) -> Ports:
     return ports
 
 
-def _python(session: Session, asked: Question, workdir: str, env: dict[str, str]) -> tuple[Python | None, list[str]]:
-    if asked.python is None:
-        return tools.find_python(session.system, workdir, env, asked.preferred, asked.needs)
-    path = tools.find_program(session.system, asked.python, workdir, env, ())
-    python = tools.describe([path], env, asked.needs)[0] if path else None
-    # The path stays as given: it may be a wrapper that sets things up.
-    return python._replace(path=path) if python and path else None, [path or asked.python]
-
-
-def _tool(session: Session, asked: Question, workdir: str, env: dict[str, str], python: Python | None) -> str | None:
-    if asked.command is None:
-        return None
-    if python and asked.command in ("python", "python3"):
-        return python.path
-    return tools.find_program(
-        session.system, asked.command, workdir, env, [os.path.dirname(python.path)] if python else []
-    )
+def _programs(
+    session: Session, asked: Question, workdir: str, env: dict[str, str]
+) -> tuple[Python | None, list[str], str | None]:
+    """The job's Python, all that were tried, and the first word of its command."""
+    python, searched = tools.job_python(session.system, workdir, env, asked.python, asked.preferred, asked.needs)
+    if asked.pending and python is None and asked.python:
+        python = Python(searched[0], "", {})
+    tool = tools.job_tool(session.system, asked.command, workdir, env, python) if asked.command else None
+    if asked.pending and asked.command and tool is None:
+        tool = os.path.join(os.path.dirname(python.path) if python else "", asked.command)
+    return python, searched, tool

@@ -1,0 +1,31 @@
+import click
+
+from launcher.cli.options import Shared, verb
+
+
+@verb("init")
+@click.argument("hosts", nargs=-1, metavar="[HOST]...")
+@click.option(
+    "--from",
+    "hostfile",
+    type=click.Path(),
+    metavar="FILE",
+    help="Take the hosts from a DeepSpeed, Open MPI, MPICH or mlx.launch hostfile, or a plain list.",
+)
+@click.option("--no-check", is_flag=True, help="Write the file without logging in to the hosts.")
+def command(shared: Shared, hosts: tuple[str, ...], hostfile: str | None, no_check: bool) -> int:
+    """Survey hosts and write a hosts.toml for this project.
+
+    It picks up requirements.txt or a uv project, and never replaces a file.
+
+    \b
+    Example:
+      ddpctl init mini1 ml@mini2 'gpu[01-04]'
+    """
+    from launcher.cli.checkup import show_init
+    from launcher.ops.init import Request, init
+
+    terminal = shared.terminal
+    request = Request((*shared.hosts, *hosts), hostfile, shared.config, shared.python, shared.name, not no_check)
+    show_init(terminal, init(request, terminal.show, terminal.prompter()))
+    return 0
