@@ -90,7 +90,7 @@ class Terminal:
     def finding(self, finding: Finding, stream: TextIO | None = None) -> None:
         stream = stream or sys.stderr
         label = self._styled(f"{finding.severity}:", RED if finding.severity == "error" else YELLOW, stream)
-        hosts = f"{wording.some(finding.hosts, 8)}: " if finding.hosts else ""
+        hosts = f"{wording.host_list(finding.hosts)}: " if finding.hosts else ""
         remedy = f"\n  fix: {finding.remedy}" if finding.remedy else ""
         self._write(f"{label} {plain(hosts + finding.message + remedy)}", stream)
 

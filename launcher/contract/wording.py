@@ -28,6 +28,32 @@ def some(names: Sequence[str], most: int = 3) -> str:
     return ", ".join(names[:most]) + rest
 
 
+def host_list(names: Iterable[str]) -> str:
+    """gpu01, gpu02, gpu03, mini becomes "gpu[01-03], mini"."""
+    groups: list[list[str]] = []
+    for name in names:
+        if groups and _follows(groups[-1][-1], name):
+            groups[-1].append(name)
+        else:
+            groups.append([name])
+    return ", ".join(map(_as_range, groups))
+
+
+def _stem(name: str) -> str:
+    return name.rstrip("0123456789")
+
+
+def _follows(before: str, name: str) -> bool:
+    stem = _stem(before)
+    digits = before[len(stem) :]
+    return bool(digits) and name == stem + str(int(digits) + 1).zfill(len(digits))
+
+
+def _as_range(names: list[str]) -> str:
+    stem = _stem(names[0])
+    return ", ".join(names) if len(names) < 3 else f"{stem}[{names[0][len(stem) :]}-{names[-1][len(stem) :]}]"
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
 

@@ -29,6 +29,7 @@ class Fleet:
         self._dialer: Dialer | None = None
         self._agents: dict[str, Agent] = {}
         self._connecting: dict[str, threading.Lock] = {}
+        self._failed_early: dict[str, Exception] = {}
         self._working: list[threading.Thread] = []
         self._lock = threading.Lock()
         self._closed = threading.Event()
@@ -37,8 +38,25 @@ class Fleet:
 
     def agent(self, host: Host) -> Agent:
         with self._connecting.setdefault(host.name, threading.Lock()):
+            if error := self._failed_early.pop(host.name, None):
+                raise error
             agent = self._agents.get(host.name)
             return self._connect(host) if agent is None or agent.closed else agent
+
+    def connect_early(self, hosts: Iterable[Host]) -> None:
+        """Connect in the background, while the caller does something else. A failure shows at the host's first use."""
+
+        def connect(host: Host) -> None:
+            with self._connecting.setdefault(host.name, threading.Lock()):
+                agent = self._agents.get(host.name)
+                try:
+                    if agent is None or agent.closed:
+                        self._connect(host)
+                except Exception as error:
+                    self._failed_early[host.name] = error
+
+        for host in hosts:
+            threading.Thread(target=connect, args=(host,), daemon=True).start()
 
     def attempt(
         self, work: Callable[[Host, Agent], T], hosts: Iterable[Host] | None = None

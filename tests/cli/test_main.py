@@ -1,0 +1,77 @@
+import re
+import shlex
+import subprocess
+import sys
+
+import click
+import pytest
+
+from launcher import __version__
+from launcher.cli.main import VERBS, ddpctl
+from tests.support.cluster import run
+from tests.support.lab import CHECKOUT
+from tests.support.needs import need_program
+
+
+def command(verb):
+    return ddpctl.get_command(click.Context(ddpctl), verb)
+
+
+def cli(*words, **options):
+    return run([sys.executable, "-m", "launcher", *words], text=True, cwd=CHECKOUT, **options)
+
+
+def test_version():
+    assert cli("--version").stdout == f"ddpctl {__version__}\n"
+
+
+def test_help_lists_every_verb_and_loads_nothing_heavy():
+    result = run([sys.executable, "-X", "importtime", "-m", "launcher", "--help"], text=True, cwd=CHECKOUT, check=True)
+
+    assert re.findall(r"^  (\w+)  ", result.stdout, re.MULTILINE) == list(VERBS)
+    assert not re.search(r"\| +(rich|paramiko|fabric|torch|launcher\.ops)\b", result.stderr)
+
+
+@pytest.mark.parametrize("verb", VERBS)
+def test_every_verb_has_an_example_that_parses(verb):
+    examples = re.findall(rf"ddpctl {verb}\b([^\n&|)#]*)", command(verb).help.partition("Example")[2])
+
+    assert examples
+    for example in examples:
+        command(verb).make_parser(click.Context(command(verb))).parse_args(shlex.split(example))
+
+
+@pytest.mark.parametrize("verb", VERBS)
+def test_the_reference_has_every_verb_with_exactly_its_options(verb):
+    shared = {name for option in ddpctl.params for name in option.opts}
+    own = {name for option in command(verb).params for name in option.opts if name.startswith("--")} - shared
+    docs = (CHECKOUT / "docs/commands.md").read_text()
+    (row,) = re.findall(rf"^\| `{verb}\b[^|]*\|([^|]*)\|", docs, re.MULTILINE)
+
+    assert set(re.findall(r"--[\w-]+", row)) == own
+    assert all(name in docs for name in shared)
+
+
+def test_a_mistyped_verb_gets_a_suggestion():
+    assert "Did you mean `ddpctl status`?" in cli("stauts").stderr
+    assert "Did you mean `ddpctl run train.py`?" in cli("train.py").stderr
+
+
+@pytest.mark.parametrize("shell", ["bash", "zsh", "fish"])
+def test_the_completion_script_is_valid(shell):
+    script = cli("completion", shell, check=True).stdout
+
+    assert "_DDPCTL_COMPLETE" in script
+    subprocess.run([need_program(shell), "-n"], input=script, text=True, check=True)
+
+
+@pytest.mark.parametrize(("line", "offers"), [("ddpctl sto", ["stop"]), ("ddpctl logs --ta", ["--tail"])])
+def test_bash_completes_verbs_and_options(tmp_path, line, offers):
+    (tmp_path / "ddpctl").write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m launcher "$@"\n')
+    (tmp_path / "ddpctl").chmod(0o755)
+    script = f"""
+        PATH={tmp_path}:$PATH; eval "$(ddpctl completion bash)"
+        COMP_WORDS=({line}); COMP_CWORD={line.count(" ")}; _ddpctl_completion ddpctl; echo "${{COMPREPLY[@]}}"
+    """
+
+    assert run([need_program("bash"), "-c", script], text=True, cwd=CHECKOUT).stdout.split() == offers

@@ -1,0 +1,46 @@
+import contextlib
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from launcher.contract.framing import Frame, FrameReader, FramingError
+
+seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+texts = st.text(st.characters(exclude_categories=["Cs"]) | st.just("\udce9"))
+values = st.recursive(st.none() | st.booleans() | st.integers() | texts, lambda inner: st.lists(inner), max_leaves=5)
+frames = st.lists(st.builds(Frame, st.dictionaries(texts, values, max_size=3), st.binary()), max_size=4)
+
+
+def read_all(data, size):
+    pieces = iter([data[start : start + size] for start in range(0, len(data), size)])
+    return list(iter(FrameReader(lambda: next(pieces, b"")).next, None))
+
+
+@seeded
+@given(frames, st.integers(1, 200))
+def test_frames_arrive_unchanged_however_the_stream_is_cut_up(sent, size):
+    assert read_all(b"".join(frame.encode() for frame in sent), size) == sent
+
+
+@seeded
+@given(frames, st.data())
+def test_a_stream_that_breaks_off_gives_only_its_whole_frames(sent, data):
+    stream = b"".join(frame.encode() for frame in sent)
+    cut = data.draw(st.integers(0, len(stream)))
+    whole = [frame for end, frame in enumerate(sent, 1) if sum(len(f.encode()) for f in sent[:end]) <= cut]
+
+    assert read_all(stream[:cut], 7) == whole
+
+
+@seeded
+@given(st.binary(), st.binary(max_size=40))
+def test_nonsense_gives_frames_or_a_framing_error_and_nothing_else(noise, head):
+    for stream in (noise, len(head).to_bytes(4, "big") + bytes(4) + head):
+        with contextlib.suppress(FramingError):
+            assert all(isinstance(frame.head, dict) for frame in read_all(stream, 5))
+
+
+def test_stray_text_is_quoted():
+    with pytest.raises(FramingError, match="You have mail"):
+        read_all(b"You have mail.\n", 100)
