@@ -127,8 +127,8 @@ def test_a_detached_process_outlives_the_sessions_job(tmp_path, way):
     if way == "service":
         # In place of WMI, which Wine lacks: something outside the job that starts a command and tells it nothing.
         order = tmp_path / "order"
-        follow = f"while not os.path.exists({str(order)!r}): time.sleep(0.05)\nsubprocess.run(json.load(open({str(order)!r})))"
-        subprocess.Popen([sys.executable, "-c", f"import json, os, subprocess, time\n{follow}"])
+        follow = "while not os.path.exists('order'): time.sleep(0.05)\nsubprocess.run(json.load(open('order')))"
+        subprocess.Popen([sys.executable, "-c", f"import json, os, subprocess, time\n{follow}"], cwd=tmp_path)
         code += f"""
 import json
 from launcher.host.system import windows_detach

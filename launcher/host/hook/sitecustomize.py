@@ -1,7 +1,8 @@
 """Lets a supervisor ask a rank where it stands. Python loads this by itself, before the user's script.
 
 With P for the value of DDPCTL_STACK_FILE, P.pid names this process once it can answer. An answer appends the stacks
-of all threads to P.stack, in faulthandler's format with the main thread last, and replaces P.exception.
+of all threads to P.stack, in faulthandler's format with the main thread last, and replaces P.exception, which
+hides the values of the variables that DDPCTL_HIDE names.
 
 There are two ways to ask. `System.wake_hook` wakes a thread, which answers safely, but needs the GIL.
 `System.request_stack` needs no GIL, but reads frames that a running thread may be freeing: it is the last resort.
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from types import FrameType
 
+MIN_SECRET = 4
 MAX_FRAMES = 100  # as in faulthandler
 # The module `signal` would import a dozen others.
 signal = __import__("_signal" if "_signal" in sys.builtin_module_names else "signal")
@@ -50,7 +52,16 @@ def _is_exiting(frame: "FrameType | None") -> bool:
     return not frame or frame.f_code.co_name not in ("<module>", "_run_module_as_main", "_find_and_load")
 
 
-def _report_exception(prefix: str, handled: "BaseException | None", frame: "FrameType | None") -> None:
+def _hide(text: str, secrets: "list[str]") -> str:
+    lines = [line for secret in secrets for line in secret.splitlines() if len(line) >= MIN_SECRET]
+    for form in sorted(lines + [repr(line)[1:-1] for line in lines], key=len, reverse=True):
+        text = text.replace(form, "***")
+    return text
+
+
+def _report_exception(
+    prefix: str, secrets: "list[str]", handled: "BaseException | None", frame: "FrameType | None"
+) -> None:
     try:
         uncaught = getattr(sys, "last_value", None)
         error = handled if uncaught is None else uncaught
@@ -60,7 +71,8 @@ def _report_exception(prefix: str, handled: "BaseException | None", frame: "Fram
             import json
             import traceback
 
-            text = json.dumps("".join(traceback.format_exception(type(error), error, error.__traceback__)))
+            lines = traceback.format_exception(type(error), error, error.__traceback__)
+            text = json.dumps(_hide("".join(lines), secrets))
         _replace(prefix + ".exception", "{" + flags.lower() + ', "traceback": ' + text + "}")
     except Exception:
         pass
@@ -75,14 +87,14 @@ def _describe_thread(ident: int, frame: "FrameType | None") -> str:
     return "".join(lines) + ("  ...\n" if frame else "")
 
 
-def _answer_in_thread(prefix: str, wait: "Callable[[], object]") -> None:
+def _answer_in_thread(prefix: str, secrets: "list[str]", wait: "Callable[[], object]") -> None:
     def answer(me: int) -> None:
         frames = sys._current_frames()
         del frames[me]
         frame = frames.pop(main, None)
         threads = [_describe_thread(ident, other) for ident, other in frames.items()] + [_describe_thread(main, frame)]
         handled = sys._current_exceptions().get(main) if hasattr(sys, "_current_exceptions") else None
-        _report_exception(prefix, handled[1] if isinstance(handled, tuple) else handled, frame)
+        _report_exception(prefix, secrets, handled[1] if isinstance(handled, tuple) else handled, frame)
         with open(prefix + ".stack", "ab") as stacks:
             stacks.write("\n".join(threads).encode("utf-8", "replace"))
 
@@ -105,21 +117,21 @@ def _answer_in_thread(prefix: str, wait: "Callable[[], object]") -> None:
     _thread.start_new_thread(serve, ())  # not `threading`, where the script would see it
 
 
-def _listen_on_windows(prefix: str) -> None:
+def _listen_on_windows(prefix: str, secrets: "list[str]") -> None:
     import ctypes
 
     kernel = vars(ctypes)["WinDLL"]("kernel32")
     kernel.CreateEventW.restype = ctypes.c_void_p
     event = ctypes.c_void_p(kernel.CreateEventW(None, False, False, "Global\\ddpctl-stack-" + str(os.getpid())))
-    _answer_in_thread(prefix, lambda: kernel.WaitForSingleObject(event, -1) == 0)
+    _answer_in_thread(prefix, secrets, lambda: kernel.WaitForSingleObject(event, -1) == 0)
 
 
-def _listen_on_posix(prefix: str) -> None:
+def _listen_on_posix(prefix: str, secrets: "list[str]") -> None:
     import faulthandler
 
     def report(_: int, frame: "FrameType | None") -> None:
         if os.getpid() == pid:
-            _report_exception(prefix, sys.exc_info()[1], frame)
+            _report_exception(prefix, secrets, sys.exc_info()[1], frame)
 
     def wait() -> object:
         return os.path.samestat(os.fstat(bell), identity) and os.read(bell, 256)
@@ -138,15 +150,16 @@ def _listen_on_posix(prefix: str) -> None:
     except OSError:  # some file systems have no FIFOs
         return
     identity = os.fstat(bell)
-    _answer_in_thread(prefix, wait)
+    _answer_in_thread(prefix, secrets, wait)
 
 
 def _install() -> None:
     prefix = os.environ.pop("DDPCTL_STACK_FILE", "")
+    secrets = [os.environ.get(name, "") for name in os.environ.pop("DDPCTL_HIDE", "").split(",")]
     if prefix:
         try:
             prefix = os.path.abspath(prefix)
-            (_listen_on_windows if os.name == "nt" else _listen_on_posix)(prefix)
+            (_listen_on_windows if os.name == "nt" else _listen_on_posix)(prefix, secrets)
             _replace(prefix + ".pid", str(os.getpid()))
         except Exception:
             pass

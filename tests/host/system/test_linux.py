@@ -105,7 +105,8 @@ while system.identify(rank.pid): time.sleep(0.01)
 found = system.tagged("run|")
 for process in found: system.kill(process)
 while os.path.exists(f"/proc/{orphan}"): system.reap_orphans([rank.pid, other.pid])
-print(json.dumps([[process.pid for process in found] == [orphan], os.waitpid(rank.pid, 0)[1], other.poll(), tool.poll()]))
+pids = [process.pid for process in found]
+print(json.dumps([pids == [orphan], os.waitpid(rank.pid, 0)[1], other.poll(), tool.poll()]))
 other.kill(), tool.kill()"""
     assert answer_of(code) == [True, 0, None, None]
 
