@@ -6,8 +6,11 @@ Times are Unix times by the hub's clock, which every supervisor follows, so they
 from collections.abc import Iterable
 from typing import NamedTuple, Optional, Union
 
+from launcher.contract.errors import Finding
 from launcher.contract.facts import Process
 from launcher.contract.plan import RunPlan
+
+VANISHED = "its supervisor was killed, or it rebooted"
 
 
 class Begun(NamedTuple):
@@ -94,7 +97,7 @@ class Failure(NamedTuple):
 
 class Verdict(NamedTuple):
     state: str  # succeeded, failed or stopped
-    reason: Optional[str] = None  # of a failure: rank, lost, hang or launch
+    reason: Optional[str] = None  # of a failure: rank, lost or hang
     host: Optional[str] = None  # the lost host
     detail: str = ""
     since: Optional[float] = None  # when the lost host was last heard
@@ -105,6 +108,11 @@ class Ended(NamedTuple):
     time: float
     verdict: Verdict
     survivors: tuple[int, ...] = ()  # pids that outlived SIGKILL
+
+
+def outlived(pids: Iterable[int]) -> Finding:
+    remedy = "it is stuck in a driver or on a disk, or runs as another user; a reboot ends it"
+    return Finding(f"pid {', '.join(map(str, pids))} outlived SIGKILL", remedy)
 
 
 Entry = Union[Begun, Attempted, Spawned, Reached, Halting, Exited, Condition, Dumped, Ended]

@@ -22,6 +22,7 @@ class Report(NamedTuple):
     reached: tuple[int, ...] = ()
     waiting: tuple[int, ...] = ()  # live ranks that have not reached rank 0
     dumped: int = 0
+    survivors: bool = False  # with gone: something outlived SIGKILL
 
 
 class Order(NamedTuple):
@@ -32,3 +33,4 @@ class Order(NamedTuple):
     hung: bool = False
     notes: tuple[str, ...] = ()
     verdict: Optional[Verdict] = None
+    hosts: int = 0  # in an elastic run, how many hosts with ranks are still in it

@@ -8,7 +8,7 @@ from launcher.contract import victims, wording
 from launcher.contract.history import Exited
 from launcher.contract.status import Cause
 from launcher.diagnose import texts
-from launcher.diagnose.stacks import group_stacks
+from launcher.diagnose.stacks import group_stacks, odd_one
 from launcher.diagnose.tracebacks import Raised, crash_frames, last_exception
 
 LeftOut = Callable[[str], bool]  # whether a path is in the project, but not on the hosts
@@ -43,7 +43,9 @@ class Ending:
             return False
         if self.raised:
             return self.raised.is_victim
-        return self.exited.code != 0 and victims.is_victim(self.exited.stderr[-2000:])
+        # An abort in C++ puts a long stack after its message.
+        last_words = self.exited.stderr if self.crashed else self.exited.stderr[-2000:]
+        return self.exited.code != 0 and victims.is_victim(last_words)
 
     @property
     def crashed(self) -> bool:
@@ -106,12 +108,12 @@ def _explain_victims(hurt: Sequence[Ending], endings: Sequence[Ending]) -> Cause
         return Cause(ending.host, ending.rank, "it left early", remedy, "rank", headline, exit_code=status)
     text = first.raised.message if first.raised else first.exited.stderr
     stuck = {(e.host, e.rank): e.exited.stack for e in others if e.exited.stack and e.rank is not None}
-    groups = group_stacks(stuck, {ending.host: ending.workdir for ending in others})
-    if victims.waited_for_a_peer(text) and groups and len(groups[0].ranks) == 1:
-        (rank,), (host,) = groups[0].ranks, groups[0].hosts
+    odd = odd_one(group_stacks(stuck, {ending.host: ending.workdir for ending in others}))
+    if victims.waited_for_a_peer(text) and odd and len(odd.ranks) == 1:
+        (rank,), (host,) = odd.ranks, odd.hosts
         headline = f"rank {rank} on {host} kept the others waiting until they timed out"
-        frames = tuple(groups[0].stack.splitlines()[-3:])
-        return Cause(host, rank, "it hung", groups[0].remedy, "hang", headline, frames, exit_code=status)
+        frames = tuple(odd.stack.splitlines()[-3:])
+        return Cause(host, rank, "it hung", odd.remedy, "hang", headline, frames, exit_code=status)
     return None
 
 
@@ -146,4 +148,7 @@ def _remedy(ending: Ending, raised: Raised | None, left_out: LeftOut) -> str | N
         return texts.KILLED if ending.exited.signal == "SIGKILL" else texts.remedy_for("killed by signal: Bus error")
     if module := texts.missing_module(text):
         return f"install {module.partition('.')[0]} for the Python that `ddpctl plan` shows, or set [job] requirements"
-    return texts.remedy_for(text) or texts.remedy_for(ending.exited.stderr)
+    # What torch logged before may explain an error of torch's, but not the script's own.
+    from_torch = text.startswith(("RuntimeError", "torch."))
+    remedy = texts.remedy_for(text) or (texts.remedy_for(ending.exited.stderr) if from_torch else None)
+    return remedy or (texts.VICTIM if ending.is_victim else None)

@@ -1,14 +1,14 @@
 """Grouping ranks by where they stand."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from launcher.contract.status import StackGroup
 from launcher.diagnose.texts import remedy_for
 from launcher.diagnose.tracebacks import stack_frames
 
 _THREAD = re.compile(r"^(?:Current thread|Thread) 0x.*$", re.MULTILINE)
-_WAITING = re.compile(r"torch[/\\](distributed|autograd|nn[/\\]parallel)[/\\]")
+_WAITING = re.compile(r"torch[/\\](distributed|autograd|cuda|nn[/\\]parallel)[/\\]")
 
 
 def group_stacks(dumps: Mapping[tuple[str, int], str], workdirs: Mapping[str, str]) -> list[StackGroup]:
@@ -25,11 +25,18 @@ def group_stacks(dumps: Mapping[tuple[str, int], str], workdirs: Mapping[str, st
         )
         for stack, members in groups.items()
     ]
-    return sorted(found, key=lambda group: (waits_for_peers(group), len(group.ranks), group.ranks))
+    return sorted(found, key=lambda group: (_usualness(group), group.ranks))
 
 
-def waits_for_peers(group: StackGroup) -> bool:
-    return bool(_WAITING.search(group.stack.rpartition("\n")[2]))
+def odd_one(groups: Sequence[StackGroup]) -> StackGroup | None:
+    """The first group, if anything but its ranks' numbers puts it first."""
+    if len(groups) == 1:
+        return groups[0] if len(groups[0].ranks) == 1 else None
+    return groups[0] if groups and _usualness(groups[0]) < _usualness(groups[1]) else None
+
+
+def _usualness(group: StackGroup) -> tuple[bool, int]:
+    return bool(_WAITING.search(group.stack.rpartition("\n")[2])), len(group.ranks)
 
 
 def _main_thread(dump: str, workdir: str) -> str:

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 from launcher.contract import wording
 from launcher.contract.errors import DdpctlError, Finding
-from launcher.contract.history import Life, Verdict, View, Vitals
+from launcher.contract.history import VANISHED, Life, Verdict, View, Vitals
 from launcher.contract.plan import RunPlan
 from launcher.contract.status import Cause, HostStatus, RankStatus, RunStatus, StackGroup
 from launcher.diagnose.cause import Ending, LeftOut, find_cause
-from launcher.diagnose.stacks import group_stacks, waits_for_peers
+from launcher.diagnose.stacks import group_stacks, odd_one
 
 UP_AFTER = 10.0
 _NOT_LISTED = DdpctlError(Finding("it is not among the hosts that were given"))
@@ -74,7 +74,7 @@ def _verdict(plan: RunPlan, views: Mapping[str, View]) -> Verdict | None:
     stopped = next((verdict for verdict in verdicts.values() if verdict.state == "stopped"), None)
     if plan.hub_host in verdicts:
         own = verdicts[plan.hub_host]
-        return stopped if stopped and own.reason == "lost" else own
+        return (stopped or _which_was_lost(plan, own, verdicts)) if own.reason == "lost" else own
     if plan.policy.min_hosts is not None and not stopped and plan.hub_host not in views:
         # A host that left an elastic run does not know how it went on.
         verdicts = {host: verdict for host, verdict in verdicts.items() if verdict.host in (None, plan.hub_host)}
@@ -83,8 +83,21 @@ def _verdict(plan: RunPlan, views: Mapping[str, View]) -> Verdict | None:
         verdict for verdict in verdicts.values() if not (verdict.reason == "lost" and verdict.host == plan.hub_host)
     ]
     lost = next((host for host in plan.procs if host in views and host not in verdicts), plan.hub_host)
-    fallback = Verdict("failed", "lost", lost, "its supervisor was killed, or it rebooted")
+    fallback = Verdict("failed", "lost", lost, VANISHED)
     return stopped or next(iter([*told, *verdicts.values()]), fallback)
+
+
+def _which_was_lost(plan: RunPlan, hubs: Verdict, verdicts: Mapping[str, Verdict]) -> Verdict:
+    """Each side of a cut has lost the other. The hub is right, unless it was alone against several."""
+    lost_the_hub = {host for host, v in verdicts.items() if v.reason == "lost" and v.host == plan.hub_host != host}
+    theirs = verdicts.get(hubs.host or "")
+    if theirs and theirs.reason == "lost" and theirs.host == hubs.host and theirs.detail != VANISHED:
+        return theirs._replace(failure=hubs.failure)
+    detail = f"it was silent for more than {wording.duration(plan.policy.peer_timeout)}"
+    if len(lost_the_hub) == len(plan.procs) - 1 > 1:
+        return hubs._replace(host=plan.hub_host, detail=detail)
+    # Its supervisor lived to record an end, so it gave up first and was not killed.
+    return hubs._replace(detail=detail) if hubs.host in lost_the_hub and hubs.detail == VANISHED else hubs
 
 
 def _live_state(plan: RunPlan, views: Mapping[str, View]) -> str:
@@ -102,7 +115,10 @@ def _live_state(plan: RunPlan, views: Mapping[str, View]) -> str:
         for host, view in views.items()
         if view.alive
     )
-    if spawned or (elastic and any(source.isdigit() for history in alive for source in history.lives)):
+    ends = [life.exited for each in alive for source, life in each.lives.items() if source.isdigit() and life.exited]
+    if elastic and any(end.code or end.ended_by_us for end in ends):
+        return "restarting"
+    if spawned:
         return "running"
     return "restarting" if any(history.attempt > 0 for history in alive) else "starting"
 
@@ -179,9 +195,10 @@ def _cause(verdict: Verdict, views: Mapping[str, View], attempt: int, left_out: 
     if verdict.reason == "hang":
         return _hang(verdict, views)
     if verdict.reason == "lost":
-        # Only a failure from before the loss can be more than its consequence.
+        # Only a failure from before the loss can be more than its consequence, and only if no restart was due.
         earlier = [e for e in endings if e.suspicion == 0 and verdict.since and e.exited.began < verdict.since]
-        if not earlier:
+        policy = next(iter(views.values())).plan.policy
+        if not earlier or attempt < policy.max_restarts:
             hurt = tuple(sorted(e.rank for e in endings if e.is_victim and e.rank is not None))
             remedy = "check the host and its network; the next start clears what it left"
             summary = f"{verdict.host} was lost: {verdict.detail}"
@@ -198,8 +215,8 @@ def _cause(verdict: Verdict, views: Mapping[str, View], attempt: int, left_out: 
 def _hang(verdict: Verdict, views: Mapping[str, View]) -> Cause:
     groups = _dumped(views)
     summary = f"no rank wrote anything for {verdict.detail}"
-    odd = groups[0] if len(groups) > 1 or (groups and len(groups[0].ranks) == 1) else None
-    if odd is None or (waits_for_peers(odd) and len(groups) > 1 and len(odd.ranks) == len(groups[1].ranks)):
+    odd = odd_one(groups)
+    if odd is None:
         remedy = groups[0].remedy if groups else None
         return Cause(None, None, summary, remedy or "if the job is only quiet, raise hang_after", "hang", "it hung")
     headline = f"{wording.ranks(odd.ranks)} on {wording.some(odd.hosts)} hung"

@@ -49,7 +49,7 @@ _REMEDIES: tuple[tuple[tuple[str, ...], str], ...] = (
         "logind's RemoveIPC deleted shared memory at logout: run `loginctl enable-linger` on that host",
     ),
     (
-        ("ibv_reg_mr",),
+        ("ibv_reg_mr ... Cannot allocate memory",),
         "the limit on locked memory is too low: set `* - memlock unlimited` in /etc/security/limits.conf",
     ),
     (
@@ -83,6 +83,7 @@ HARMLESS = (
     "hostname of the client socket cannot be retrieved",
     "Failed to open libibverbs",
 )
+VICTIM = "another rank went first, or kept this one waiting: look for it in `ddpctl logs`"
 KILLED = "ddpctl did not send that signal. Most often the kernel ran out of memory: see `dmesg` on that host"
 
 _MISSING_FILE = re.compile(
@@ -103,7 +104,10 @@ def telling_lines(text: str) -> list[str]:
 
 def remedy_for(text: str) -> str | None:
     telling = "\n".join(telling_lines(text))
-    return next((remedy for texts, remedy in _REMEDIES if any(sign in telling for sign in texts)), None)
+    for signs, remedy in _REMEDIES:
+        if any(all(part in telling for part in sign.split(" ... ")) for sign in signs):
+            return remedy
+    return None
 
 
 def missing_module(text: str) -> str | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from launcher.contract import victims
 
+_GROUP_MARGIN = re.compile(r"^ +(\| ?|\+-.*)", re.MULTILINE)  # of an ExceptionGroup
 _DECORATION = re.compile(r"^\[rank\d+\]: ?|\x1b\[[0-9;?]*[A-Za-z]", re.MULTILINE)
 _FRAME = re.compile(r'^  File "(?P<file>.+)", line \d+')
 _EXCEPTION = re.compile(r"^[A-Za-z_][\w.<>]*(: |:$|$)")
@@ -53,7 +54,7 @@ def last_exception(text: str) -> Raised | None:
         frames, message = [], []
 
     previous = ""
-    for line in _DECORATION.sub("", text).splitlines():
+    for line in _GROUP_MARGIN.sub("", _DECORATION.sub("", text)).splitlines():
         if line.startswith("Traceback (most recent call last)"):
             close()
             chained, ignoring, nested = previous.startswith(_CHAINED), previous.startswith("Exception ignored"), False

@@ -172,5 +172,5 @@ class Attempt:
 
     def _as_failure(self, role: str, exited: Exited) -> Failure:
         # torchrun only ever passes on the failure of another.
-        victim = role == "torchrun" or is_victim(exited.stderr[-2000:])
+        victim = role == "torchrun" or is_victim(exited.stderr)
         return Failure(self._plan.host.name, exited.source, exited.began, exited.code, victim)

@@ -34,7 +34,7 @@ class Child:
         self._tail: deque[tuple[float, bytes]] = deque()
         self._tail_size = 0
         self._pumps: list[threading.Thread] = []
-        self._gone = False
+        self._gone = self._reading_stderr = False
         self._ended_by_us = False
         self._last_seen: tuple[Unwinding | None, str | None] = (None, None)
 
@@ -78,7 +78,11 @@ class Child:
                 now = time.monotonic()
                 streak = streak + 1 if now - self.last_output < 0.02 else 0
                 self.last_output = now
+                if is_stderr:
+                    self._reading_stderr = True
                 self._keep(cutter.feed(data, now), is_stderr)
+                if is_stderr:
+                    self._reading_stderr = False
                 if streak > 50 and len(data) < 16384:
                     # An unbuffered rank writes a few bytes at a time. A short pause gathers many writes into one.
                     time.sleep(0.002)
@@ -99,8 +103,19 @@ class Child:
         returncode = wait()
         self._gone = True
         now = self._recorder.clock.now()
-        self.drain(0.3)  # longer only if its descendants keep the pipes open
+        if returncode or self._ended_by_us:
+            self._await_last_words()
         self._finish(returncode, now)
+
+    def _await_last_words(self) -> None:
+        """Its descendants may keep stderr open, so wait only until that has been quiet for a while."""
+        quiet = 0
+        # Counted in pauses rather than seconds, which a starved reader would not get its share of.
+        for _ in range(50):
+            self._pumps[1].join(0.02)
+            quiet = 0 if self._reading_stderr else quiet + 1
+            if quiet == 10:
+                return
 
     def _finish(self, returncode: int, now: float) -> None:
         recorder = self._recorder
@@ -121,6 +136,7 @@ class Child:
             unwinding=unwinding,
             stack=stack,
         )
+        recorder.hide_in(recorder.run.file(f"error-{self.source}.json"))  # where torch's `@record` puts exceptions
         recorder.journal.write(exited)
         self.exited = exited
         self.finished.set()

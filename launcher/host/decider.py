@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from launcher.contract import wording
-from launcher.contract.history import Failure, Verdict
+from launcher.contract.history import VANISHED, Failure, Verdict
 from launcher.contract.orders import CUT_SLACK, Order, Report
 from launcher.contract.plan import RunPlan
 
 LINGER = 1.2  # how long a failure that looks like a victim's waits for the culprit to show itself
 SILENT_AFTER = 5.0
+REDIAL_WAIT = 1.0  # a firewall may reset a connection, and then its supervisor dials again at once
 STALLED_AFTER = 20.0
 DUMP_WAIT = 10.0
 MAX_BACKOFF = 30.0
@@ -23,7 +24,8 @@ class Decider:
         self._coordinators = {host for host, procs in plan.procs.items() if not procs}
         self._heard = dict.fromkeys(plan.procs, now)
         self._reports: dict[str, Report] = {}
-        self._closed: set[str] = set()
+        self._closed: dict[str, float] = {}
+        self._back: dict[str, float] = {}  # when a host's last silence ended
         self._dropped: dict[str, Verdict] = {}
         self._stage, self._stage_began = "joining", now
         self._attempt = 0
@@ -44,21 +46,29 @@ class Decider:
 
     def hear(self, host: str, report: Report, now: float) -> None:
         if host not in self._dropped:
+            if host in self._reports and now - self._heard[host] > SILENT_AFTER:
+                self._back[host] = now
             self._heard[host], self._reports[host] = now, report
-            self._closed.discard(host)
+            self._closed.pop(host, None)
 
-    def closed(self, host: str) -> None:
-        """Its connection was closed from the other end, which only the death of a supervisor does."""
-        self._closed.add(host)
+    def closed(self, host: str, now: float) -> None:
+        """Its connection was closed from the other end, as the death of a supervisor does."""
+        self._closed.setdefault(host, now)
 
     def order(self, host: str) -> Order:
         verdict = self.verdict or self._dropped.get(host)
         if verdict:
             return Order("finish", self._attempt, verdict=verdict)
         action = {"running": "run", "halting": "halt", "leading": "run" if host == self._first else "wait"}
-        restart = self._stage == "halting" and self._may_restart()
-        hung = self._hung_since is not None
-        return Order(action.get(self._stage, "wait"), self._attempt, restart, self._dump, hung, self._notes)
+        return Order(
+            action=action.get(self._stage, "wait"),
+            attempt=self._attempt,
+            restart=self._stage == "halting" and self._may_restart(),
+            dump=self._dump,
+            hung=self._hung_since is not None,
+            notes=self._notes,
+            hosts=len(self._heard.keys() - self._coordinators) if self._policy.min_hosts else 0,
+        )
 
     def advance(self, now: float) -> None:
         if self.verdict is None:
@@ -93,9 +103,8 @@ class Decider:
 
     def _while_halting(self, now: float) -> None:
         expected = [host for host in self._heard if not self._excused(host, now)]
-        if all(
-            self._reports[host].phase == "gone" and self._reports[host].attempt == self._attempt for host in expected
-        ):
+        gone = {host for host, report in self._current().items() if report.phase == "gone"}
+        if gone.issuperset(expected):
             assert self._pending
             if self._may_restart():
                 self._enter("resting", now)
@@ -103,7 +112,7 @@ class Decider:
                 self.verdict = self._pending._replace(failure=self._failure())
 
     def _while_resting(self, now: float) -> None:
-        if now - self._stage_began >= min(2.0**self._attempt, MAX_BACKOFF):
+        if now - self._stage_began >= min(2**self._attempt, MAX_BACKOFF) and not self._closed:
             self._attempt += 1
             self._failure_seen = self._first_reached = self._hung_since = self._pending = None
             self._enter("leading", now)
@@ -142,7 +151,7 @@ class Decider:
         if host not in self._reports:
             detail = f"its supervisor did not join within {timeout}"
         elif host in self._closed:
-            detail = "its supervisor was killed, or it rebooted"
+            detail = VANISHED
         else:
             detail = f"it was silent for more than {timeout}"
         return Verdict("failed", "lost", host, detail, self._heard[host], self._failure())
@@ -161,6 +170,7 @@ class Decider:
     def _take_notes(self, now: float) -> tuple[str, ...]:
         timeout = wording.duration(self._policy.peer_timeout)
         notes = [f"{host} has gone silent; it counts as lost after {timeout}" for host in self._silent(now)]
+        notes += [f"{host} answers again" for host, at in self._back.items() if now - at < SILENT_AFTER]
         notes += [f"{host} has left the job; `ddpctl join {host}` brings it back" for host in self._dropped]
         reports = self._current().values()
         if self._stage == "running" and any(report.reached for report in reports):
@@ -168,9 +178,13 @@ class Decider:
             waiting = [rank for report in reports for rank in report.waiting]
             if waiting and now - self._first_reached >= min(STALLED_AFTER, self._policy.hang_after):
                 notes.append(f"start-up is stalled: still waiting for {wording.ranks(waiting)} to reach rank 0")
+        elif self._stage == "running" and self._hung_since is not None and self._first_reached is None:
+            notes.append("no rank has reached rank 0; if the others wait for it, it has not opened its port")
         if self._stage == "resting":
-            failure = self._failure()
-            what = f"{wording.process(failure.source)} on {failure.host} failed" if failure else "the job hung"
+            failure, what = self._failure(), "the job hung"
+            if failure:
+                how = "lost a peer" if failure.victim else "failed"
+                what = f"{wording.process(failure.source)} on {failure.host} {how}"
             notes.append(f"{what}: restart {self._attempt + 1} of {self._policy.max_restarts}")
         return tuple(notes)
 
@@ -178,7 +192,8 @@ class Decider:
         return [host for host in self._reports if now - self._heard[host] > SILENT_AFTER]
 
     def _missing(self, host: str, now: float) -> bool:
-        return host in self._closed or now - self._heard[host] > self._policy.peer_timeout + CUT_SLACK
+        dead = now - self._closed.get(host, now) > REDIAL_WAIT
+        return dead or now - self._heard[host] > self._policy.peer_timeout + CUT_SLACK
 
     def _excused(self, host: str, now: float) -> bool:
         """A host may go away once its ranks have ended well, unless they are needed again."""
@@ -188,7 +203,9 @@ class Decider:
 
     def _may_restart(self) -> bool:
         stop_on_hang = self._pending and self._pending.reason == "hang" and self._policy.on_hang == "stop"
-        return self._policy.min_hosts is None and self._attempt < self._policy.max_restarts and not stop_on_hang
+        if stop_on_hang or any(report.survivors for report in self._reports.values()):
+            return False
+        return self._policy.min_hosts is None and self._attempt < self._policy.max_restarts
 
     def _current(self) -> dict[str, Report]:
         return {host: report for host, report in self._reports.items() if report.attempt == self._attempt}

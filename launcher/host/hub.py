@@ -130,4 +130,4 @@ class Hub:
             self._selector.unregister(peer.lines.socket)
             peer.lines.socket.close()
             if died and peer.host:
-                self._decider.closed(peer.host)
+                self._decider.closed(peer.host, self._clock.now())

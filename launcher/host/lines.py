@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Sequence
 
 MAX_LINE = 2**20
@@ -27,12 +28,20 @@ class LineCutter:
         if b"\r" in self._rest[:-1]:
             lines += self._sample(now)
         if len(self._rest) > MAX_LINE:
-            lines, self._rest = lines + self._rest + b"\n", b""
+            lines += self._overflow()
         return hide_secrets(lines, self._secrets)
 
     def finish(self) -> bytes:
         rest, self._rest = self._rest, b""
         return hide_secrets(self._settle(rest + b"\n"), self._secrets) if rest.strip(b"\r") else b""
+
+    def _overflow(self) -> bytes:
+        # The cut must fall inside neither a secret that is still arriving nor a character.
+        rest = hide_secrets(self._rest, self._secrets)
+        cut = max(0, len(rest) - max(map(len, self._secrets), default=1))
+        cut = next((at for at in range(cut, max(cut - 4, 0), -1) if rest[at] & 0xC0 != 0x80), cut)
+        self._rest = rest[cut:]
+        return _visible(rest[:cut]) + b"\n"
 
     def _settle(self, lines: bytes) -> bytes:
         settled = [_visible(line) for line in lines[:-1].split(b"\n")]
@@ -54,7 +63,8 @@ class LineCutter:
 def secret_forms(secrets: Iterable[str]) -> list[bytes]:
     # Hiding a very short value would garble the log and protect nothing.
     parts = {part for secret in secrets for part in secret.splitlines() if len(part) >= 4}
-    return sorted((part.encode("utf-8", "surrogateescape") for part in parts), key=len, reverse=True)
+    forms = {form for part in parts for form in (part, repr(part)[1:-1], json.dumps(part)[1:-1])}
+    return sorted((form.encode("utf-8", "surrogateescape") for form in forms), key=len, reverse=True)
 
 
 def hide_secrets(text: bytes, secrets: Sequence[bytes]) -> bytes:

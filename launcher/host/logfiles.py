@@ -1,6 +1,7 @@
 """A process's log: numbered lines in a few segment files.
 
-A segment is named `SOURCE.FIRST_LINE.log`. It holds records: the line `FIRST_LINE LINES BYTES TIME`, then the lines.
+A segment is named `SOURCE.FIRST_LINE.log`. It holds records: a carriage return, which no line contains, the header
+`FIRST_LINE LINES BYTES TIME`, and then the lines.
 A reader's cursor is a line number, and a gap in the numbers is exactly what was dropped.
 """
 
@@ -16,6 +17,7 @@ from launcher.host.journal import APPEND, Reserve
 from launcher.host.rundir import names_in
 
 SEGMENTS = 8
+_MARK = b"\r"
 
 
 class Record(NamedTuple):
@@ -43,7 +45,7 @@ def _segment(folder: str, source: str, first: int) -> str:
     return os.path.join(folder, f"{source}.{first}.log")
 
 
-def _next_record(file: BinaryIO, wanted_from: float) -> Record | None:
+def _next_record(file: BinaryIO, wanted_from: int) -> Record | None:
     """None at the end, or at a record that is still being written. A body before `wanted_from` is skipped."""
     header = file.readline(100)
     try:
@@ -57,7 +59,22 @@ def _next_record(file: BinaryIO, wanted_from: float) -> Record | None:
         file.seek(length - 1, os.SEEK_CUR)
         return record if file.read(1) else None
     body = file.read(length)
-    return record._replace(body=body) if len(body) == length else None
+    # On a full disk half a record is taken back, and another may take its place while we read.
+    whole = len(body) == length and _MARK not in body and body.count(b"\n") == record.lines
+    return record._replace(body=body) if whole else None
+
+
+def _backwards(file: BinaryIO) -> Iterator[Record]:
+    position = file.seek(0, os.SEEK_END)
+    while position:
+        size = min(position, 2**14)
+        position = file.seek(position - size)
+        block = file.read(size)
+        mark = len(block)
+        while (mark := block.rfind(_MARK, 0, mark)) >= 0:
+            file.seek(position + mark)
+            if record := _next_record(file, 0):
+                yield record
 
 
 def last_record(folder: str, source: str, segments: list[int]) -> Record | None:
@@ -65,13 +82,9 @@ def last_record(folder: str, source: str, segments: list[int]) -> Record | None:
     end = 0
     for first in reversed(segments):
         with contextlib.suppress(FileNotFoundError), open(_segment(folder, source, first), "rb") as file:
-            offset, last = 0, None
-            while record := _next_record(file, float("inf")):
+            for record in _backwards(file):
                 end = max(end, record.end)
-                last, offset = offset if record.lines else last, file.tell()
-            if last is not None:
-                file.seek(last)
-                if record := _next_record(file, 0):
+                if record.lines:
                     return record._replace(first=end - record.lines)
     return Record(end, 0, 0.0, b"") if end else None
 
@@ -92,6 +105,7 @@ class LogWriter:
             self._rotate()
 
     def write(self, body: bytes, time: float) -> None:
+        body = body.replace(_MARK, b"")
         with self._lock:
             while body:
                 # No record may be larger than a segment, or a small cap would not hold.
@@ -103,14 +117,14 @@ class LogWriter:
         """Let readers count the lines that were dropped at the very end."""
         with self._lock:
             if self._written < self._next and self._descriptor is not None:
-                header = b"%d 0 0 %.6f\n" % (self._next, time)
+                header = b"%b%d 0 0 %.6f\n" % (_MARK, self._next, time)
                 if self._reserve.append(self._descriptor, header):
                     self._written = self._next
                     self._size += len(header)
 
     def _write(self, body: bytes, time: float) -> None:
         lines = body.count(b"\n")
-        data = b"%d %d %d %.6f\n%b" % (self._next, lines, len(body), time, body)
+        data = b"%b%d %d %d %.6f\n%b" % (_MARK, self._next, lines, len(body), time, body)
         with contextlib.suppress(OSError):
             if self._descriptor is None or (self._size and self._size + len(data) > self._segment_size):
                 self._rotate()

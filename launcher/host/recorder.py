@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -50,6 +51,14 @@ class Recorder:
     def account(self) -> None:
         for log in list(self._logs.values()):
             log.account(self.clock.now())
+
+    def hide_in(self, path: str) -> None:
+        if self.secrets:
+            with contextlib.suppress(OSError), open(path, "r+b") as file:
+                hidden = hide_secrets(file.read(), self.secrets)
+                file.seek(0)
+                file.write(hidden)
+                file.truncate()
 
     def hide(self, text: str) -> str:
         return hide_secrets(text.encode("utf-8", "replace"), self.secrets).decode("utf-8", "replace")

@@ -70,15 +70,16 @@ class RunDir:
         self.stacks = self.file("stacks")
         self.lock = self.file("supervisor.lock")
         self.tag = f"{path}|"  # a process's tag is this, then its source
+        # The run goes on while this file is there. So a stop needs no disk space, and deleting a run stops it.
+        self._wanted = self.file("wanted")
 
     def file(self, name: str) -> str:
         return os.path.join(self.path, name)
 
     def create(self, plan: Plan) -> None:
-        for folder in (self.logs, self.stacks, self.file("requests")):
+        for folder in (self.logs, self.stacks):
             os.makedirs(folder, exist_ok=True)
-        with contextlib.suppress(FileNotFoundError):
-            os.remove(self._stop_request)
+        write_whole(self._wanted, "")
         for name, text in (plan.host.files or {}).items():
             write_whole(self.file(name), text)
         write_whole(self.file("plan.json"), json.dumps(to_data(plan)))
@@ -99,15 +100,15 @@ class RunDir:
         return is_locked(self.system, self.lock)
 
     def request_stop(self) -> None:
-        # An empty file, because that can still be made on most full disks.
-        os.close(os.open(self._stop_request, os.O_WRONLY | os.O_CREAT, 0o600))
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(self._wanted)
 
     def stop_requested(self) -> bool:
-        return os.path.exists(self._stop_request)
-
-    @property
-    def _stop_request(self) -> str:
-        return os.path.join(self.path, "requests", "stop")
+        try:
+            os.stat(self._wanted)
+        except OSError as error:  # any other error is a file server's hiccup
+            return isinstance(error, FileNotFoundError)
+        return False
 
 
 class JobDir:
@@ -147,12 +148,14 @@ class JobDir:
         return None
 
     def live(self) -> list[RunDir]:
-        return [run for run in self.runs() if run.alive()]
+        return [run for run in self.runs() if self.active(run)]
 
     def active(self, run: RunDir) -> bool:
         """Its supervisor is alive, or about to be."""
-        launching = not os.path.exists(run.journal) and is_locked(self.system, self.claim)
-        return launching or run.alive()
+        if not os.path.exists(run.journal) and is_locked(self.system, self.claim):
+            latest = self.find(None)
+            return bool(latest and latest.name == run.name)
+        return run.alive()
 
     def prune(self, keep: int) -> None:
         for run in self.runs()[:-keep]:

@@ -34,6 +34,7 @@ def take_stacks(run: RunDir, sources: Iterable[str], patience: float = 2.0) -> d
     system = run.system
     stacks: dict[str, str] = {}
     offsets: dict[str, int] = {}
+    asked_gently: dict[str, Process] = {}
     for source in sources:
         process = _hooked(run, source)
         usage = system.usage(process.pid) if process else None
@@ -45,13 +46,20 @@ def take_stacks(run: RunDir, sources: Iterable[str], patience: float = 2.0) -> d
             with contextlib.suppress(OSError):
                 os.remove(prefix(run, source) + ".exception")
             offsets[source] = len(_read(prefix(run, source) + ".stack"))
-            system.request_stack(process)
+            if system.wake_hook(process, prefix(run, source)):
+                asked_gently[source] = process
+            else:
+                system.request_stack(process)
 
     deadline = time.monotonic() + patience
     texts = dict.fromkeys(offsets, "")
     while offsets:
         time.sleep(0.02)
         before, texts = texts, {s: _read(prefix(run, s) + ".stack")[offset:] for s, offset in offsets.items()}
+        # The signal can crash a rank that is running Python code, so it is only for one that holds on to the GIL.
+        if time.monotonic() > deadline - patience / 2:
+            for source in [source for source in asked_gently if not texts[source]]:
+                system.request_stack(asked_gently.pop(source))
         # A dump has no end mark: it is complete when it stops growing.
         if (all(texts.values()) and texts == before) or time.monotonic() > deadline:
             break

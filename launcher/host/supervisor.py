@@ -9,16 +9,20 @@ import signal
 import sys
 import threading
 import time
+from typing import TYPE_CHECKING
 
 from launcher.contract import wording
-from launcher.contract.history import Begun, Condition, Dumped, Ended, Verdict
-from launcher.contract.orders import CUT_SLACK, Order, Report
+from launcher.contract.history import VANISHED, Begun, Condition, Dumped, Ended, Verdict
+from launcher.contract.orders import BEAT, CUT_SLACK, Order, Report
 from launcher.host import system as systems
 from launcher.host.attempt import Attempt
 from launcher.host.link import Link
 from launcher.host.recorder import Recorder
 from launcher.host.rundir import JobDir, RunDir, in_use_lock, take_lock
 from launcher.host.stacks import take_stacks
+
+if TYPE_CHECKING:
+    from launcher.host.workers import WorkerDoor
 
 TICK = 0.25
 UNGUIDED_HALT = 2.0  # how long after a rank's failure we wait for the hub's word
@@ -27,10 +31,11 @@ UNGUIDED_HALT = 2.0  # how long after a rank's failure we wait for the hub's wor
 class Supervisor:
     def __init__(self, run: RunDir, secrets: dict[str, str]) -> None:
         self._run, self._plan = run, run.plan()
-        self._env = dict(secrets)
+        self._env = {**secrets, "DDPCTL_HIDE": ",".join(secrets)} if secrets else {}
         self._recorder = Recorder(run, self._plan.run.policy.log_size, list(secrets.values()))
         self._woken = threading.Event()
         self._attempt: Attempt | None = None
+        self._door: WorkerDoor | None = None
         self._skipped = -1  # an attempt that was halted before it began here
         self._signalled = False
         self._failed_at: float | None = None
@@ -78,9 +83,11 @@ class Supervisor:
             order = self._link.order or Order()
             if order.verdict:
                 return order.verdict
-            # A run whose directory was deleted could never be seen or stopped again.
-            if self._signalled or self._run.stop_requested() or not os.path.exists(self._run.lock):
+            if self._run.stop_requested():
                 return self._stop(order)
+            if self._signalled:
+                detail = "its supervisor got SIGTERM, as at a shutdown"
+                return Verdict("failed", "lost", self._plan.host.name, detail, self._recorder.clock.now() - BEAT)
             if self._link.hub_gone or self._link.silence > self._plan.run.policy.peer_timeout + CUT_SLACK:
                 return (self._link.order or order).verdict or self._hub_lost()
             self._obey(order)
@@ -95,6 +102,8 @@ class Supervisor:
         elif order.action == "halt" and (attempt is None or attempt.number < order.attempt):
             self._skipped = order.attempt
         elif attempt:
+            if self._door:
+                self._door.hosts_left = order.hosts
             if order.dump > self._dumped:
                 self._dump(attempt, order.dump)
             if attempt.failure():
@@ -110,7 +119,7 @@ class Supervisor:
         if any(process.role == "worker" for process in self._plan.host.processes):
             from launcher.host.workers import WorkerDoor
 
-            door = WorkerDoor(self._plan)
+            door = self._door = WorkerDoor(self._plan)
             self._attempt = Attempt(self._plan, number, self._recorder, {**self._env, **door.env}, self._woken.set)
             door.open(self._attempt)
         else:
@@ -129,7 +138,7 @@ class Supervisor:
         timeout = wording.duration(self._plan.run.policy.peer_timeout)
         detail = f"{self._plan.host.name} could not reach it for more than {timeout}"
         if self._link.hub_gone:
-            detail = "its supervisor was killed, or it rebooted"
+            detail = VANISHED
         since = self._recorder.clock.now() - self._link.silence
         return Verdict("failed", "lost", self._plan.run.hub_host, detail, since)
 
@@ -155,6 +164,7 @@ class Supervisor:
             reached=attempt.reached(),
             waiting=tuple(int(child.source) for child in ranks if not child.reached),
             dumped=self._dumped,
+            survivors=bool(attempt.survivors),
         )
 
     def _record_condition(self, order: Order) -> None:

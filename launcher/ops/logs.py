@@ -78,7 +78,7 @@ class Reader:
                     yield from (self._take(lines, cursor) for lines, cursor in arrival.lines)
                     if arrival.view:
                         self._see(name, arrival.view)
-                        waiting -= set() if arrival.view.alive else {name}
+                        (waiting.add if arrival.view.alive else waiting.discard)(name)
                 elif isinstance(arrival, DdpctlError):
                     self._miss(name, arrival)
                     views = [view for view in self.seen.values() if isinstance(view, View)]
@@ -139,8 +139,8 @@ class Reader:
                     pass
             if not isinstance(arrival, _Batch):
                 leaving.wait(RETRY_PAUSE)
-            elif arrival.view and not arrival.view.alive:
-                return
+            elif arrival.view and not arrival.view.alive and arrival.view.plan.policy.min_hosts is None:
+                return  # only an elastic run can be joined again
 
     def _read(self, host: Host, name: str, pause: float | None, cursors: dict[str, int] | None = None) -> _Batch:
         answer, blob = self.context.fleet.agent(host).fetch(

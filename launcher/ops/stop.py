@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from launcher.config.model import Host
-from launcher.contract.errors import DdpctlError, Finding, Unreachable, merge_errors
+from launcher.contract.errors import DdpctlError, Unreachable, merge_errors
+from launcher.contract.history import outlived
 from launcher.contract.status import Stopped
 from launcher.ops.context import Context
 from launcher.plan import roles
@@ -19,9 +20,7 @@ def stop(context: Context, hosts: Sequence[Host] | None = None, run: str | None 
     errors = [_not_stopped(result, bool(answers)) for result in results.values() if isinstance(result, DdpctlError)]
     for name, answer in answers.items():
         if answer["survivors"]:
-            message = f"pid {', '.join(map(str, answer['survivors']))} outlived SIGKILL"
-            remedy = "it is stuck in a driver or on a disk, or runs as another user; a reboot ends it"
-            errors.append(DdpctlError(Finding(message, remedy, (name,))))
+            errors.append(DdpctlError(outlived(answer["survivors"])._replace(hosts=(name,))))
     if errors:
         raise merge_errors(errors)
     return Stopped(

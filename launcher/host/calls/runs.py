@@ -11,7 +11,7 @@ from typing import Any
 
 from launcher.contract.errors import Finding, Refused
 from launcher.contract.facts import Claim
-from launcher.contract.history import View
+from launcher.contract.history import View, outlived
 from launcher.contract.plan import Plan, run_number
 from launcher.contract.records import from_data
 from launcher.host.journal import Reserve, read_history
@@ -33,7 +33,9 @@ def claim(session: Session, job: str, host: str, wait: float) -> Claim:
         return Claim(False)
     session.holding("claim").callback(os.close, descriptor)
     runs = folder.runs()
-    leftovers = end_leftovers(folder)[0] if runs else 0
+    leftovers, survivors = end_leftovers(folder) if runs else (0, [])
+    if survivors:
+        raise Refused(outlived(survivors))
     live = tuple(run.name for run in runs if run.alive() and not read_history(run).ended)
     return Claim(True, live, run_number(runs[-1].name) if runs else 0, leftovers)
 
@@ -109,21 +111,12 @@ def stop(session: Session, job: str, host: str, run: str | None = None) -> dict[
     live = [found for found in folder.live() if run in (None, found.name)]
     was_running = any(not read_history(found).ended for found in live)
     for found in live:
-        _ask_to_stop(found)
+        found.request_stop()
     for found in live:
         _await_end(session, found)
     latest = folder.find(None)
     leftovers, survivors = end_leftovers(folder, latest.plan().run.policy.stop_grace) if latest else (0, [])
     return {"was_running": was_running, "leftovers": leftovers, "survivors": survivors}
-
-
-def _ask_to_stop(run: RunDir) -> None:
-    try:
-        run.request_stop()
-    except OSError:
-        begun = read_history(run).begun
-        if begun:
-            run.system.terminate(begun.supervisor)
 
 
 def _await_end(session: Session, run: RunDir) -> None:
