@@ -29,6 +29,8 @@ from launcher.plan.launch import Facts
 def join(context: Context, name: str, *, python: str | None = None, sync: bool = True) -> RunStatus:
     """Returns once the host's ranks are up. An interrupt, or a failure here, leaves the job alone."""
     newcomer = _host_called(context.config, name, python)
+    listed = context.config.hosts
+    hosts = context.fleet.hosts = listed if newcomer in listed else (*listed, newcomer)
     try:
         guide, live = _find_guide(context, newcomer)
         earlier = _claim(context, newcomer, live.run)
@@ -44,9 +46,9 @@ def join(context: Context, name: str, *, python: str | None = None, sync: bool =
     except BaseException:
         context.fleet.disconnect()  # which lets go of the claim and the ports
         raise
-    hosts = context.config.hosts
-    if newcomer not in hosts:
-        hosts = (*hosts, newcomer)
+    finally:
+        context.fleet.hosts = listed
+    if newcomer not in listed:
         context.listener(_not_listed(context.config, newcomer))
     own = watch(Reader(context, live.run.run, [newcomer], cursors={newcomer.name: ends}), until_up=True)
     status = judge(context, look(replace(context, config=replace(context.config, hosts=hosts)), live.run.run))

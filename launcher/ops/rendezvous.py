@@ -41,7 +41,7 @@ def check_rendezvous(context: Context, sites: Sequence[Site]) -> str | None:
 def _check_endpoint(context: Context, host: Host, agent: Agent) -> None:
     settings = context.config.torchrun
     assert settings and settings.endpoint
-    address, port = parse_endpoint(settings.endpoint, settings.rendezvous)
+    address, port = parse_endpoint(settings.endpoint)
     plain_http = roles.uses_etcd(context.config) and settings.conf.get("protocol", "http") == "http"
     answer = agent.call("etcd.ask", address=address, port=port, http=plain_http)
     if "error" in answer:

@@ -2,6 +2,7 @@
 the command line, and the hosts file may have changed since, so the run's own plans have the last word."""
 
 from dataclasses import replace
+from pathlib import PurePosixPath
 
 from launcher.config.model import Config, Host, Program
 from launcher.contract.plan import Plan
@@ -12,9 +13,9 @@ from launcher.plan.launch import Facts, plan_hosts, procs_of
 def pair(config: Config, guide: Host, live: Plan, newcomer: Host, earlier: Plan | None) -> Config:
     """A cluster of two: `guide`, which runs `live`, and the newcomer, which ran `earlier` if it was in this run."""
     if earlier:
-        newcomer = replace(newcomer, program=program_of(earlier), procs=earlier.run.procs[newcomer.name])
+        newcomer = replace(_running(newcomer, earlier), procs=earlier.run.procs[newcomer.name])
     elif newcomer.program == guide.program or not newcomer.program.given:
-        newcomer = replace(newcomer, program=program_of(live))
+        newcomer = _running(newcomer, live)
     # The path that has to be proved is the one that the job took.
     address = None if live.host.address == "127.0.0.1" else live.host.address
     python = torchrun.process_of(live.host, "torchrun").argv[0]
@@ -27,13 +28,22 @@ def pair(config: Config, guide: Host, live: Plan, newcomer: Host, earlier: Plan 
     )
 
 
+def _running(host: Host, plan: Plan) -> Host:
+    program = program_of(plan)
+    if program.command and host.program.command and PurePosixPath(host.program.command[0]).name == program.command[0]:
+        # A tool that the file gives by its path need not be on PATH.
+        program = replace(program, command=(host.program.command[0], *program.command[1:]))
+    return replace(host, program=program)
+
+
 def program_of(plan: Plan) -> Program:
     """What the host's ranks run, without the paths that hold only there."""
     python = torchrun.process_of(plan.host, "torchrun").argv[0]
     first, *rest = torchrun.process_of(plan.host, "worker").argv
     if first != python:
-        inside = first.replace("\\", "/").removeprefix(plan.host.workdir.replace("\\", "/"))
-        return Program(command=(f".{inside}" if len(inside) < len(first) else first, *rest))
+        tool, workdir = (PurePosixPath(path.replace("\\", "/")) for path in (first, plan.host.workdir))
+        word = f"./{tool.relative_to(workdir)}" if tool.is_relative_to(workdir) else tool.name
+        return Program(command=(word, *rest))
     if rest[:1] == ["-m"]:
         return Program(module=rest[1], args=tuple(rest[2:]))
     if rest and not rest[0].startswith("-"):

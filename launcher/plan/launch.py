@@ -40,7 +40,7 @@ def plan_run(config: Config, facts: Facts, run: str, token: str, now: float) -> 
     restarts = job.max_restarts or (torchrun.ELASTIC_RESTARTS if min_hosts else 0)
     rendezvous = None
     if settings and settings.endpoint:
-        rendezvous = torchrun.parse_endpoint(settings.endpoint, settings.rendezvous)
+        rendezvous = torchrun.parse_endpoint(settings.endpoint)
     elif "rendezvous" in facts.surveys[hub].ports:
         rendezvous = Master(facts.network[hub].address, facts.surveys[hub].ports["rendezvous"].number)
     return RunPlan(

@@ -18,11 +18,9 @@ LAST_CALL = 5
 KILL_MARGIN = 15
 
 
-def parse_endpoint(text: str, rendezvous: str) -> Master:
-    address, colon, port = text.rpartition(":")
-    if colon and port.isdigit() and (":" not in address or address.endswith("]")):
-        return Master(address.strip("[]"), int(port))
-    return Master(text.strip("[]"), 2379 if rendezvous.startswith("etcd") else 29400)
+def parse_endpoint(text: str) -> Master:
+    address, _, port = text.rpartition(":")
+    return Master(address.strip("[]"), int(port))
 
 
 def shipped(survey: Survey, module: str, *args: str, bare: bool = False) -> tuple[str, ...]:

@@ -26,4 +26,7 @@ def main() -> None:
         code = subprocess.call([*argv, f"--data-dir={data}"], env=environment())
     finally:
         shutil.rmtree(data, ignore_errors=True)
-    sys.exit(128 - code if code < 0 else code)
+    if code < 0:  # end as it did, so that the signal is what gets reported
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        os.kill(os.getpid(), -code)
+    sys.exit(code)
