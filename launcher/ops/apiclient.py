@@ -71,7 +71,7 @@ class ApiClient:
     def _request(self, path: str, body: dict[str, Any] | None = None) -> Iterator[http.client.HTTPResponse]:
         try:
             with contextlib.closing(http.client.HTTPConnection(self._address, timeout=self._timeout)) as connection:
-                connection.request("POST" if body else "GET", path, body and json.dumps(body), self._headers)
+                connection.request("POST" if body else "GET", path, json.dumps(body) if body else None, self._headers)
                 with connection.getresponse() as response:
                     if response.status >= 300:
                         reason, code = _reason(response.read(2**16))

@@ -15,18 +15,15 @@ from launcher.host.calls.tunnel import Pump
 from launcher.ops.context import Context
 from launcher.ops.status import status
 from launcher.plan import roles
+from launcher.plan.launch import api_address
 from launcher.remote.agent import Agent
 from launcher.remote.fleet import Fleet
 
-_EVERYWHERE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
-
-def api_address(config: Config) -> tuple[str, int]:
-    """Where the API is, as seen from rank 0's host."""
+def api_port(config: Config) -> int:
     if config.api is None:
         raise ConfigError(Finding(f"{config.job.name} has no API", "add [serve] or [api] to the hosts file"))
-    listen = config.serve.listen if config.serve else "127.0.0.1"
-    return _EVERYWHERE.get(listen, listen), config.api.port
+    return config.api.port
 
 
 def api_key(config: Config) -> str | None:
@@ -35,7 +32,7 @@ def api_key(config: Config) -> str | None:
 
 def running_api(context: Context, port: int = 0) -> contextlib.AbstractContextManager[str]:
     """As `forward`, for the job that runs now."""
-    api_address(context.config)
+    api_port(context.config)  # so that a job with no API is told so, running or not
     if not status(context).live:
         raise DdpctlError(Finding(f"{context.job} is not running", "start it with `ddpctl start`"))
     return forward(context.config, context.fleet, roles.workers(context.config)[0], port, context.listener)
@@ -45,8 +42,8 @@ def running_api(context: Context, port: int = 0) -> contextlib.AbstractContextMa
 def forward(config: Config, fleet: Fleet, host: Host, port: int = 0, listener: Listener = ignore) -> Iterator[str]:
     """Gives the URL of the root of the API on `host`. Meanwhile, that host's agent must be left to the tunnel."""
     target = api_address(config)
-    if host.local and port in (0, target[1]):
-        yield f"http://[{target[0]}]:{target[1]}" if ":" in target[0] else f"http://{target[0]}:{target[1]}"
+    if host.local and port in (0, target.port):
+        yield f"http://{target}"
         return
     try:
         entrance = socket.create_server(("127.0.0.1", port))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from launcher.config.model import Host
+from launcher.contract.environments import Pythons
 from launcher.contract.errors import Finding
 from launcher.contract.status import Checkup
 from launcher.diagnose.checks import Needs
@@ -25,14 +26,24 @@ class Served(Workload):
         return {**serving.secrets(context.config.serve), **context.secrets()}
 
     def needs(self, context: Context, hosts: Sequence[Host]) -> Needs:
-        specs = context.fleet.each(lambda host, agent: serving.requirements(host, agent.identity), hosts)
+        specs = _requirements(context, hosts)
         return {name: tuple(spec.partition("=")[0].partition("[")[0] for spec in own) for name, own in specs.items()}
+
+    def pythons(self, context: Context, hosts: Sequence[Host], needs: Needs, *, dry: bool) -> Pythons:
+        from launcher.ops.provision import provision
+
+        return provision(context, hosts, needs, dry=dry, packages=_requirements(context, hosts))
 
     def stage(self, context: Context, sites: Sequence[Site], *, dry: bool) -> Mapping[str, tuple[str, ...]]:
         surveys = {site.name: site.survey for site in sites}
         procs = {site.name: procs_of(site.host, site.survey) for site in sites}
+        context.warn([found for site in sites for found in serving.untested_versions(site.host, site.survey)])
         arguments = serving.prepare(context.config, context.fleet, surveys, procs, context.listener, transfer=not dry)
         return {name: (serving.MODULE, *own) for name, own in arguments.items()}
+
+
+def _requirements(context: Context, hosts: Sequence[Host]) -> dict[str, tuple[str, ...]]:
+    return context.fleet.each(lambda host, agent: serving.requirements(host, agent.identity), hosts)
 
 
 def check_running_api(context: Context) -> Checkup:

@@ -1,7 +1,7 @@
 """The steps that `[serve]` adds to a launch: split the model, put each host's part there, and name the arguments."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path, PureWindowsPath
 
 from launcher.config.model import Config, Host, Serve
@@ -28,6 +28,16 @@ def requirements(host: Host, identity: Identity) -> tuple[str, ...]:
     if engine_of(host, identity) == "torch":
         return _REQUIREMENTS
     return (*_REQUIREMENTS, "mlx==0.32.5" if identity.family == "darwin" else "mlx[cpu]==0.32.5", "mlx-lm==0.32.2")
+
+
+def untested_versions(host: Host, survey: Survey) -> Iterator[Finding]:
+    """The server reaches into these two libraries' models, so another release may break it."""
+    installed = survey.python.packages if survey.python else {}
+    for name, _, tested in (spec.partition("==") for spec in requirements(host, survey.identity)):
+        found = installed.get(name.replace("-", "_"), tested)
+        if name in ("transformers", "mlx-lm") and found != tested:
+            message = f"{name} is {found}, but splitting models is tested only with {tested}"
+            yield Finding(message, f"install {name}=={tested}, or remove `python`", (host.name,), "warning")
 
 
 def secrets(serve: Serve) -> dict[str, str]:

@@ -53,7 +53,8 @@ def check_supported(checkpoint: Checkpoint, engines: Collection[str]) -> None:
 
 def longest_context(checkpoint: Checkpoint, engines: Collection[str]) -> int:
     """The most tokens for which these engines are exact."""
-    limits = [checkpoint.setting("max_position_embeddings", "n_positions", "max_seq_len", "seq_length") or 2048]
+    unstated = 131_072 if checkpoint.architecture == "gemma3" else 2048  # what transformers assumes
+    limits = [checkpoint.setting("max_position_embeddings", "n_positions", "seq_length") or unstated]
     if "torch" in engines and _rope_type(checkpoint) == "longrope":
         # Beyond this, transformers encodes all positions anew, which voids every cache.
         key = "original_max_position_embeddings"

@@ -4,15 +4,23 @@ import contextlib
 import json
 import os
 import signal
+import subprocess
 import sys
+import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pexpect
 import pytest
 
+from launcher.config.model import Host
+from launcher.contract.facts import Python
+from launcher.ops.cluster import Cluster
+from launcher.ops.serving import requirements, untested_versions
 from tests.support.lab import CHECKOUT
 from tests.support.models import REAL_MODEL, add_tokenizer, real_model, tiny_model
 from tests.support.needs import need_module
+from tests.support.sshd import free_port
 from tests.support.waiting import wait_until
 
 need_module("mlx_lm")
@@ -21,13 +29,13 @@ need_module("openai")
 QUESTION = [{"role": "user", "content": "Say hello in Japanese, then name the capital of France."}]
 ASK = """
 import json, sys, openai
-client = openai.OpenAI(base_url=sys.argv[1], api_key="sesame", http_client=openai.DefaultHttpxClient(trust_env=False))
+client = openai.OpenAI(base_url=sys.argv[1], api_key="open-sesame-7", http_client=openai.DefaultHttpxClient(trust_env=False))
 asked = dict(model=client.models.list().data[0].id, messages=json.loads(sys.argv[2]), temperature=0, max_tokens=24)
 whole = client.chat.completions.create(**asked).choices[0].message.content
 pieces = [chunk.choices[0].delta.content or "" for chunk in client.chat.completions.create(**asked, stream=True)]
 print(json.dumps([whole, "".join(pieces)]))
 """
-KEY = {"DDPCTL_API_KEY": "sesame"}
+KEY = {"DDPCTL_API_KEY": "open-sesame-7"}
 
 
 @pytest.fixture(scope="module")
@@ -88,10 +96,11 @@ def ask(cluster, url):
 
 
 @pytest.mark.timeout(600)
-def test_two_hosts_serve_a_real_model_with_the_greedy_text_of_transformers(pair):
+def test_two_hosts_serve_a_real_model_with_the_greedy_text_of_transformers(pair, tmp_path):
     folder, project = Path(real_model()), project_for(pair, REAL_MODEL)
-    # The lab has no way out, so the controller finds the model in its cache.
-    env = {"HF_HUB_CACHE": str(folder.parents[2]), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    # The lab has no way out: launch.sh makes its environment beforehand, and the model comes from the hub's cache.
+    env = {"HF_HUB_CACHE": str(folder.parents[2]), "DDPCTL_VENV": str(tmp_path / "venv")}
+    subprocess.run([CHECKOUT / "launch.sh", "--version"], env={**os.environ, **env}, check=True)
 
     def launch_sh(*words, check=True):
         return pair.run(CHECKOUT / "launch.sh", *words, cwd=project, env=env, check=check, timeout=400)
@@ -112,6 +121,21 @@ def test_two_hosts_serve_a_real_model_with_the_greedy_text_of_transformers(pair)
     first, second = (weights_on(pair, host, "SmolLM2") for host in pair.hosts)
     assert first.keys() & second.keys() == {"model-embedding.safetensors", "model-shared.safetensors"}
     assert len(first.keys() | second.keys()) == 30 + 2
+
+
+def test_the_example_serves_from_two_local_hosts(tmp_path):
+    real_model()
+    (tmp_path / "hosts.toml").write_text(
+        (CHECKOUT / "scripts/serve/hosts.toml").read_text() + f"port = {free_port()}\n"
+    )
+    with Cluster(tmp_path / "hosts.toml") as cluster:
+        try:
+            assert cluster.start().api_healthy
+            checkup = cluster.test()
+        finally:
+            cluster.stop()
+    assert checkup.ok, checkup
+    assert not Path(os.environ["DDPCTL_HOME"], "models").exists(), "a local host reads the hub's cache"
 
 
 @pytest.fixture(scope="class")
@@ -139,8 +163,8 @@ class TestARunningServer:
         address = pair.address("node1")
         assert ask(pair, f"http://{address}:8100/v1") == [greedy(pair.controller_home / "kept")] * 2
         assert "401" in pair.ddpctl("test", cwd=project).output
-        assert not pair.on("node1", "grep -rl sesame .ddpctl", check=False).stdout
-        assert not any("sesame" in process.command for process in pair.processes("node1"))
+        assert not pair.on("node1", "grep -rl open-sesame-7 .ddpctl", check=False).stdout
+        assert not any("open-sesame-7" in process.command for process in pair.processes("node1"))
 
     def test_forward_survives_a_lost_ssh_connection(self, pair, project):
         def sessions():
@@ -219,3 +243,11 @@ def test_the_example_of_an_own_server_passes_the_test(pair):
         assert "rank 1 answered a request" in pair.ddpctl("logs", cwd=project).stdout
     finally:
         pair.ddpctl("stop", cwd=project)
+
+
+def test_hosts_get_the_versions_that_are_tested_and_are_warned_of_others():
+    extras = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    host, identity = Host("a", "a", engine="mlx"), SimpleNamespace(family="linux")
+    assert set(requirements(host, identity)) <= {spec.partition(";")[0] for specs in extras.values() for spec in specs}
+    survey = SimpleNamespace(identity=identity, python=Python("python", "3.12", {"mlx_lm": "0.1", "torch": "2.0"}))
+    assert [finding.message.partition(",")[0] for finding in untested_versions(host, survey)] == ["mlx-lm is 0.1"]

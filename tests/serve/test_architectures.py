@@ -2,7 +2,8 @@ import pytest
 
 from launcher.contract.checkpoint import Checkpoint, Tensor
 from launcher.contract.errors import Refused
-from launcher.serve.architectures import check_supported, longest_context
+from launcher.serve.architectures import MLX, TORCH, check_supported, longest_context
+from tests.support.lab import CHECKOUT
 
 LONGROPE = {"rope_scaling": {"type": "longrope"}, "original_max_position_embeddings": 100}
 
@@ -37,7 +38,14 @@ def test_what_might_be_answered_wrongly_is_refused(model, engines, words):
         (checkpoint("gemma3_text", sliding_window=50), "mlx", 1000),
         (checkpoint("qwen2", sliding_window=50, use_sliding_window=False), "mlx", 1000),
         (checkpoint("phi3", **LONGROPE), "torch", 100),
+        (checkpoint("gemma3", max_position_embeddings=None), "torch", 131_072),
     ],
 )
 def test_the_context_ends_where_an_engine_stops_being_exact(model, engine, expected):
     assert longest_context(model, [engine]) == expected
+
+
+def test_the_manual_lists_the_architectures():
+    manual = (CHECKOUT / "docs/serving.md").read_text()
+    assert f"| torch and MLX | {', '.join(sorted(MLX & TORCH))} |" in manual
+    assert f"| torch | {', '.join(sorted(TORCH - MLX))} |" in manual

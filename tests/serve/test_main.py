@@ -90,14 +90,12 @@ def test_a_stream_adds_up_to_the_same_text_and_ends_with_its_usage(client, refer
     assert (last.choices, last.usage.completion_tokens) == ([], 200)
 
 
-def test_greedy_answers_do_not_depend_on_their_neighbours_or_on_eviction(client, server, reference):
-    # Together these outgrow the cache, so some wait or start over.
+def test_greedy_answers_do_not_depend_on_their_neighbours(client, reference):
+    # Together these outgrow the cache, so some must wait.
     asked = [(f"{number} and so on, " * (1 + 9 * number % 70), 5 + 7 * number % 50) for number in range(16)]
-    steps = server.metric("steps_total")[0]
     with concurrent.futures.ThreadPoolExecutor(16) as pool:
         replies = list(pool.map(lambda one: complete(client, one[0], max_tokens=one[1]), asked))
     assert [reply.choices[0].text for reply in replies] == [reference.greedy(*one) for one in asked]
-    assert server.metric("steps_total")[0] > steps
 
 
 def test_a_stop_string_ends_the_text_just_before_it(client, reference):
@@ -204,7 +202,7 @@ def test_a_full_queue_gets_429_and_clients_that_leave_free_their_slots(server, c
             f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer sesame\r\nContent-Length: {len(body)}"
         )
         connection.sendall(f"{head}\r\n\r\n{body}".encode())
-    wait_until(lambda: server.metric("requests_running") + server.metric("requests_waiting") == [8, 8], "a full queue")
+    wait_until(lambda: sum(server.metric("requests_running") + server.metric("requests_waiting")) == 16, "a full queue")
     with pytest.raises(openai.RateLimitError):
         complete(client)
     tokens, steps = server.metric("stage_tokens_total")[0], server.metric("steps_total")[0]

@@ -81,6 +81,17 @@ def test_a_long_prompt_fills_all_stages_and_shares_its_steps_with_an_answer():
     assert [[len(row.tokens) for row in step.rows] for step in iter(plan.next_step, None)] == [[1, PIECE], [PIECE]]
 
 
+def test_when_the_cache_is_full_the_youngest_request_starts_over_later_with_its_tokens():
+    plan = scheduler(stages=1, cache_tokens=20)
+    plan.add(Request(0, [1] * 9, 3))
+    plan.add(Request(1, [2] * 9, 3))
+    fed = []
+    while step := plan.next_step():
+        fed.append([(row.position, row.tokens) for row in step.rows])
+        plan.complete(Step(step.rows, chosen=[5] * len(step.rows)))
+    assert fed[2:] == [[(10, [5])], [(0, [2] * 9 + [5, 5])], []]
+
+
 def test_each_way_to_end_is_named():
     plan = scheduler()
     for number in range(4):

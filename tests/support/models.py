@@ -83,6 +83,7 @@ _QUIRKS = {
     "qwen2": {"tie_word_embeddings": True},
     "qwen3_5_text": _LINEAR,
     "qwen3_5_moe_text": _LINEAR,
+    "qwen3_moe": {"head_dim": 16},
     "qwen3_next": _LINEAR,
 }
 # These wrap a language model and a vision tower.

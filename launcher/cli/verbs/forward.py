@@ -20,10 +20,10 @@ def command(shared: Shared, port: int | None) -> int:
     """
     from launcher.cli.terminal import DIM
     from launcher.ops.cluster import ssh_context
-    from launcher.ops.forward import api_address, running_api
+    from launcher.ops.forward import api_port, running_api
 
     context = ssh_context(shared.cluster(), "forward")
-    local_port = api_address(context.config)[1] if port is None else port
+    local_port = api_port(context.config) if port is None else port
     with running_api(context, local_port) as url, contextlib.suppress(KeyboardInterrupt):
         if shared.json:
             shared.terminal.data({"url": url, "base_url": f"{url}/v1"})

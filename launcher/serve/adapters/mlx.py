@@ -162,8 +162,6 @@ def _older_names(config: dict[str, Any]) -> dict[str, Any]:
         "partial_rotary_factor": rope.get("partial_rotary_factor"),
         "sliding_window_pattern": config.get("_sliding_window_pattern"),
         "num_experts": config.get("num_local_experts"),
-        "head_dim": config.get("hidden_size", 0) // config.get("num_attention_heads", 1) or None,
-        "n_ctx": config.get("n_positions"),
     }
     renamed = {**{key: value for key, value in older.items() if value is not None}, **config}
     return {**renamed, "text_config": _older_names(config["text_config"])} if config.get("text_config") else renamed

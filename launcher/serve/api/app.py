@@ -4,7 +4,6 @@ import secrets
 import time
 from typing import Any
 
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
@@ -45,7 +44,7 @@ class Api:
 
     async def _show_metrics(self, request: Request) -> Response:
         self._authorise(request)
-        return Response(self._metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(self._metrics.render(), media_type="text/plain; version=0.0.4")
 
     async def _models(self, request: Request) -> Response:
         self._authorise(request)
