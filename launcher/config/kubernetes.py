@@ -11,6 +11,7 @@ class Kubernetes:
 
     image: str
     nodes: int = 1
+    test_nodes: int = 2  # for `ddpctl test`, which only --nodes changes
     gpus: int = 0  # per node
     namespace: str | None = None  # None: the context's own
     context: str | None = None

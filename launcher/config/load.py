@@ -158,7 +158,7 @@ def _host(entry: Entry, defaults: Table, job: Job, flags: Table) -> Host:
 def _cluster(table: Table, defaults: Table, job: Job, flags: Table) -> Kubernetes:
     settings: Table = {"code": "image" if is_absolute(job.program.script or "") else "ship"} | table | defaults
     settings |= _only(flags, "python", "procs", "nodes") | {"env": {**defaults.get("env", {}), **job.env}}
-    return Kubernetes(**settings)
+    return Kubernetes(**settings, test_nodes=flags.get("nodes", Kubernetes.test_nodes))
 
 
 def _program(program: Program, *tables: Table) -> Program:
