@@ -123,8 +123,6 @@ class Library:
         logger = logging.getLogger(LOGGER)
         logger.propagate = False
         logger.setLevel(logging.CRITICAL)
-        # Lazy, so that no fabric.yaml and no second reading of ~/.ssh/config can change what ssh reported.
-        self._config = fabric.Config(lazy=True, ssh_config=paramiko.SSHConfig())
         self._identities = Identities()
 
     def open(self, wire: Wire, settings: Settings, known: Sequence[HostKey], command: str) -> LibraryChannel:
@@ -138,7 +136,9 @@ class Library:
             settings.hostname,
             user=settings.user,
             port=settings.port,
-            config=self._config,
+            # Lazy, so that no fabric.yaml and no second reading of ~/.ssh/config can change what ssh reported.
+            # One each, because a connection writes to its config, and threads would see it half merged.
+            config=fabric.Config(lazy=True, ssh_config=paramiko.SSHConfig()),
             connect_timeout=settings.connect_timeout + LOGIN_TIMEOUT,
             connect_kwargs={
                 "sock": wire,
