@@ -18,7 +18,9 @@ def check_sites(config: Config, sites: Sequence[Site], needs: Needs) -> Iterator
     for site in sites:
         found = [*_python(config, site, needs[site.name]), *_devices(site), *_addresses(site), *_interface_names(site)]
         yield from (finding._replace(hosts=(site.name,)) for finding in found)
-    yield from _families([site for site in sites if site.host.procs != 0], needs)
+    workers = [site for site in sites if site.host.procs != 0]
+    yield from _families(workers, needs)
+    yield from _drift([site for site in workers if needs[site.name] is None or "torch" in (needs[site.name] or ())])
 
 
 def check_programs(sites: Sequence[Site]) -> Iterator[Finding]:
@@ -52,10 +54,43 @@ def taken_port(host: str, purpose: str, port: Port) -> Finding:
     return Finding(f"port {port.number} is held by {who}, which ddpctl did not start", remedy, (host,))
 
 
+def has_torch(site: Site) -> bool:
+    return site.survey.python is not None and "torch" in site.survey.python.packages
+
+
+def nccl_of(site: Site) -> str | None:
+    packages = site.survey.python.packages if site.survey.python else {}
+    return next((version for name, version in packages.items() if name.startswith("nvidia-nccl")), None)
+
+
+def differences(what: str, versions: Mapping[str, str | None], remedy: str) -> Iterator[Finding]:
+    """Names the hosts that differ from the most usual version. One that is not known does not count."""
+    groups: dict[str, list[str]] = {}
+    for name, version in versions.items():
+        if version and version != "unknown":
+            groups.setdefault(version, []).append(name)
+    usual = max(groups, key=lambda version: len(groups[version]), default="")
+    for version, hosts in groups.items():
+        if version != usual:
+            message = f"{what} is {version} here, but {usual} on {wording.some(groups[usual])}"
+            yield Finding(message, remedy.format(usual), tuple(hosts), "warning")
+
+
+def _drift(workers: Sequence[Site]) -> Iterator[Finding]:
+    # The part after "+" names the build, and a CPU build works with a CUDA one of the same release.
+    torch = {s.name: s.survey.python.packages.get("torch", "").partition("+")[0] for s in workers if s.survey.python}
+    yield from differences("torch", torch, "pip install torch=={}    (or pin it in [job] requirements)")
+    nccl = {site.name: nccl_of(site) for site in workers if site.survey.gpus}
+    yield from differences("NCCL", nccl, "install the same build of torch on all hosts")
+
+
 def _python(config: Config, site: Site, needs: tuple[str, ...] | None) -> Iterator[Finding]:
     host, survey = site.host, site.survey
     python = survey.python
-    if python is None and host.python:
+    if python and survey.pending:
+        message = "the job's environment is not set up yet, so its packages were not checked"
+        yield Finding(message, "none needed: the next `ddpctl run` or `ddpctl start` sets it up", severity="warning")
+    elif python is None and host.python:
         remedy = "correct `python`, or remove it and ddpctl looks for one"
         yield Finding(f"python = {host.python} does not exist there, or does not run", remedy)
     elif python is None and (needs or (host.procs != 0 and not host.program.command)):
@@ -66,6 +101,11 @@ def _python(config: Config, site: Site, needs: tuple[str, ...] | None) -> Iterat
         )
         quote = (lambda word: f'"{word}"') if survey.identity.family == "windows" else shlex.quote
         remedy = f"{quote(python.path)} -m pip install {' '.join(missing)}    (or set [job] requirements, or `python`)"
+        if config.job.requirements and not config.serve and host.procs != 0:
+            yield Finding(
+                f"the job needs {', '.join(missing)}, which {config.job.requirements} does not bring", "add it there"
+            )
+            return
         if missing == ["python-etcd"] and roles.uses_etcd(config):
             remedy += "; or remove [torchrun] to launch directly, which needs no etcd"
         yield Finding(f"{python.path} has no {', '.join(missing)}{looked if len(survey.searched) > 1 else ''}", remedy)

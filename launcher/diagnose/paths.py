@@ -6,20 +6,20 @@ from collections.abc import Iterator, Sequence
 from launcher.contract.errors import Finding
 from launcher.contract.probes import Reach
 from launcher.diagnose.checks import interfaces_of
-from launcher.plan.network import Network, Reaches, Site, neighbour, reached
+from launcher.plan.network import Network, Reaches, Site, pairs, reached
 
 _NO_ROUTE_ON_MACOS = 65
+_OVERLAY = "put the hosts on one network or VPN such as WireGuard, or set `address` to one that peers can reach"
+_OWN_SUBNET = "give each link a subnet of its own, such as 192.168.5.0/24 for a Thunderbolt Bridge"
 
 
-def why_no_network(workers: Sequence[Site], coordinator: Site | None, reaches: Reaches) -> list[Finding]:
-    pairs = {
-        (site.name, target.name): (site, target)
-        for index, site in enumerate(workers)
-        for target in (coordinator, workers[0], neighbour(workers, index))
-        if target and (target is not site or len(workers) == 1)
-    }
+def why_no_network(
+    workers: Sequence[Site], coordinator: Site | None, reaches: Reaches, *, every_pair: bool = False
+) -> list[Finding]:
     findings = [
-        broken_path(site, target, reaches) for site, target in pairs.values() if not reached(reaches, site, target)
+        broken_path(site, target, reaches[site.name])
+        for site, target in pairs(workers, coordinator, every_pair=every_pair)
+        if not reached(reaches, site, target)
     ]
     if findings:
         return findings
@@ -35,69 +35,121 @@ def check_network(
     for target in filter(None, [workers[0], coordinator]):
         for purpose, port in target.survey.ports.items():
             for site in workers:
-                tried = [
-                    reach
-                    for reach in reaches[site.name]
-                    if (reach.dial.host, reach.dial.port) == (target.name, port.number)
-                ]
+                tried = [r for r in reaches[site.name] if (r.dial.host, r.dial.port) == (target.name, port.number)]
                 if tried and not any(reach.ok and reach.address == network[target.name].address for reach in tried):
-                    message = (
-                        f"cannot reach the {purpose} port, {port.number}, on {target.name}, although other ports work"
-                    )
-                    remedy = f"open it in {target.name}'s firewall{', or set master_port' * (purpose == 'master')}"
-                    yield Finding(message, remedy, (site.name,))
+                    yield closed_port(site, target, purpose, network[target.name].address)
     for site in workers:
-        link = network[site.name]
-        interface = site.interface_of(link.address)
-        if interface is None and not site.host.env.get("GLOO_SOCKET_IFNAME"):
-            message = f"its address {link.address} is forwarded to it, but Gloo advertises that of {link.interface}"
-            yield Finding(message, "join the hosts with a VPN such as WireGuard", (site.name,), "warning")
-        elif interface and interface.kind != "loopback" and interface.addresses[0].ip != link.address:
-            first = interface.addresses[0].ip
+        if "GLOO_SOCKET_IFNAME" not in site.host.env:
+            yield from _advertised(site, network, reaches)
+
+
+def closed_port(site: Site, target: Site, purpose: str, address: str) -> Finding:
+    number = target.survey.ports[purpose].number
+    message = f"cannot reach the {purpose} port, {number}, on {target.name}, although other ports work"
+    return Finding(message, _firewall(target, address) + ", or set master_port" * (purpose == "master"), (site.name,))
+
+
+def check_routes(site: Site, reaches: Sequence[Reach]) -> Iterator[Finding]:
+    """Faults that may go unnoticed, because packets still arrive by a slower way."""
+    for reach in reaches:
+        if fault := _route_fault(site, reach.dial.address, reach.source):
+            yield Finding(fault, _OWN_SUBNET, (site.name,), "warning")
+
+
+def broken_path(site: Site, target: Site, reaches: Sequence[Reach]) -> Finding:
+    """Why `site` found `target` at none of the addresses in `reaches`."""
+    toward = [reach for reach in reaches if reach.dial.host == target.name]
+    tried = [reach for reach in toward if reach.dial.port == target.survey.probe_port]
+    where = "; ".join(f"{reach.dial.address}: {reach.error or 'no answer'}" for reach in tried)
+    opened = next((reach for reach in toward if reach.ok), None)
+    message, remedy = _explain(site, target, tried, opened) if tried else _nothing_to_dial(target)
+    return Finding(f"{message} ({where})" if where else message, remedy, (site.name,))
+
+
+def kept_off_the_local_network(site: Site, reaches: Sequence[Reach]) -> str | None:
+    """The remedy, if it was macOS that stopped these dials."""
+    if site.survey.identity.family == "darwin" and any(reach.errno == _NO_ROUTE_ON_MACOS for reach in reaches):
+        return "allow Python in System Settings > Privacy & Security > Local Network"
+    return None
+
+
+def _advertised(site: Site, network: Network, reaches: Reaches) -> Iterator[Finding]:
+    """Gloo is told an interface, and picks that interface's first address by itself."""
+    link = network[site.name]
+    interface = site.interface_of(link.address)
+    if interface is None:
+        message = f"its address {link.address} is forwarded to it, but Gloo advertises that of {link.interface}"
+        yield Finding(message, "join the hosts with a VPN such as WireGuard", (site.name,), "warning")
+    elif interface.kind != "loopback":
+        first = next((ip for ip, _ in interface.addresses if not ip.startswith("fe80:")), link.address)
+        proven = {r.address for found in reaches.values() for r in found if r.ok and r.dial.host == site.name}
+        if first not in proven:
             message = f"Gloo will use {first}, the first address of {link.interface}, and not {link.address}"
             yield Finding(message, f"if peers cannot reach {first}, remove it", (site.name,), "warning")
 
 
-def broken_path(site: Site, target: Site, reaches: Reaches) -> Finding:
-    """Why `site` found `target` at none of its addresses."""
-    toward = [reach for reach in reaches[site.name] if reach.dial.host == target.name]
-    tried = [reach for reach in toward if reach.dial.port == target.survey.probe_port]
-    where = "; ".join(f"{reach.dial.address}: {reach.error or 'no answer'}" for reach in tried)
-    message, remedy = _explain(site, target, tried, open_port=next((r.dial.port for r in toward if r.ok), None))
-    return Finding(f"{message} ({where})" if where else message, remedy, (site.name,))
+def _nothing_to_dial(target: Site) -> tuple[str, str]:
+    cards = [each for each in target.survey.interfaces if each.kind not in ("loopback", "container")]
+    if cards and all(ip.startswith("fe80:") for each in cards for ip, _ in each.addresses):
+        message = f"cannot reach {target.name}, which has only IPv6 link-local addresses, and torch cannot use those"
+        return message, f"give {cards[0].name} an address there, such as 192.168.5.2/24"
+    return f"cannot reach {target.name}, whose addresses are private to it: {interfaces_of(target.survey)}", _OVERLAY
 
 
-def _explain(site: Site, target: Site, tried: Sequence[Reach], open_port: int | None) -> tuple[str, str]:
+def _explain(site: Site, target: Site, tried: Sequence[Reach], opened: Reach | None) -> tuple[str, str]:
     name = target.name
-    overlay = "put the hosts on one network or VPN such as WireGuard, or set `address` to one that peers can reach"
-    if not tried:
-        return f"cannot reach {name}, whose addresses are private to it: {interfaces_of(target.survey)}", overlay
-    if any(reach.outcome == "transfer" for reach in tried):
-        remedy = "the MTU is too high for the path: lower it on both, as in `sudo ip link set dev wg0 mtu 1280`"
-        return f"small packets reach {name}, but large ones vanish", remedy
-    firewall = f"let {name}'s firewall accept all TCP from the other hosts: ranks dial each other on random ports"
-    if open_port:
-        return f"reaches port {open_port} on {name}, but not a random port", firewall
-    if site.survey.identity.family == "darwin" and any(reach.errno == _NO_ROUTE_ON_MACOS for reach in tried):
-        remedy = "allow it in System Settings > Privacy & Security > Local Network"
+    if stalled := next((reach for reach in tried if reach.outcome == "transfer"), None):
+        return f"small packets reach {name}, but large ones vanish", _lower_mtu(target, stalled)
+    if opened:
+        return f"reaches port {opened.dial.port} on {name}, but not a random port", _firewall(target, opened.address)
+    if remedy := kept_off_the_local_network(site, tried):
         return f"macOS keeps this Python off the local network, so it cannot reach {name}", remedy
     if all(reach.outcome == "resolve" for reach in tried):
         return f"cannot resolve {name}'s `address`", "give an IP address"
-    twins = [each.name for each in site.survey.interfaces if any(_on_link(each.addresses, reach) for reach in tried)]
-    if len(twins) > len({reach.dial.address for reach in tried}):
-        remedy = "give each link a subnet of its own, such as 192.168.5.0/24 for a Thunderbolt Bridge"
-        return (
-            f"cannot reach {name}: {' and '.join(twins)} are in one subnet, so packets may leave by the wrong one",
-            remedy,
-        )
-    if twins or target.host.address:
-        return f"cannot reach {name} on a random port", firewall
-    return f"cannot reach {name}, whose addresses may be private to it", f"{overlay}; or {firewall}"
+    if all(reach.outcome == "answer" for reach in tried):
+        return f"finds another machine, or a proxy, where {name} should be", _OVERLAY
+    for reach in tried:
+        if fault := _route_fault(site, reach.dial.address, reach.source):
+            return f"cannot reach {name}: {fault}", _OWN_SUBNET
+        if reach.source and (fault := _route_fault(target, reach.source, None)):
+            return f"cannot reach {name}: there, {fault}", _OWN_SUBNET
+    near = next((reach for reach in tried if site.links_to(reach.dial.address)), None)
+    if target.host.address and not target.interface_of(target.host.address):
+        return f"cannot reach {name} on a random port at its `address`, which is not one of its own", _OVERLAY
+    if near or target.host.address:
+        return f"cannot reach {name} on a random port", _firewall(target, (near or tried[0]).dial.address)
+    return f"cannot reach {name}, whose addresses may be private to it", f"{_OVERLAY}; or open its firewall"
 
 
-def _on_link(addresses: Sequence[tuple[str, int]], reach: Reach) -> bool:
-    try:
-        wanted = ipaddress.ip_address(reach.dial.address)
-    except ValueError:
-        return False
-    return any(wanted in ipaddress.ip_network(address, strict=False) for address in addresses)
+def _route_fault(site: Site, address: str, source: str | None) -> str | None:
+    links = site.links_to(address)
+    if len(links) > 1:
+        return f"{' and '.join(links)} are in one subnet, so packets may leave by the wrong one"
+    if leaving := site.detour(address, source):
+        return f"packets for the subnet of {links[0]} leave by {leaving}"
+    return None
+
+
+def _lower_mtu(target: Site, reach: Reach) -> str:
+    interface = target.interface_of(reach.arrived)
+    name = interface.name if interface else "INTERFACE"
+    command = {
+        "linux": f"sudo ip link set dev {name} mtu 1280",
+        "darwin": f"sudo ifconfig {name} mtu 1280",
+        "windows": f'netsh interface ipv4 set subinterface "{name}" mtu=1280',
+    }[target.survey.identity.family]
+    return f"the MTU is too high for the path, so lower it on both ends; on {target.name}: `{command}`"
+
+
+def _firewall(target: Site, address: str | None) -> str:
+    """Ranks dial each other on random ports, so no narrower rule will do."""
+    own = [each for interface in target.survey.interfaces for each in interface.addresses if each.ip == address]
+    network = ipaddress.ip_network(own[0], strict=False) if own else None
+    subnet = str(network) if network and network.num_addresses > 1 else "PEER_ADDRESS"
+    python = target.survey.python.path if target.survey.python else "PYTHON"
+    command = {
+        "linux": f"sudo ufw allow proto tcp from {subnet}",
+        "darwin": f"sudo /usr/libexec/ApplicationFirewall/socketfilterfw --unblockapp {python}",
+        "windows": f"New-NetFirewallRule -DisplayName ddpctl -Protocol TCP -RemoteAddress {subnet} -Action Allow",
+    }[target.survey.identity.family]
+    return f"let {target.name}'s firewall accept all TCP from the other hosts, as with `{command}`"

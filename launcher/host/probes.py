@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import os
+import queue
 import selectors
 import socket
 import threading
 import time
+from collections.abc import Sequence
 
 from launcher.contract.probes import Dial, Reach
 from launcher.host.sockets import JsonLines, connect, plain_address
 
 FIRST_BLOCK = 16384
 MAX_BLOCK = 2**22
+TIMEOUT = 4.0  # enough for the SYNs sent after 0, 1 and 3 s
+PINGS = 3
 
 
 class Answerer:
@@ -62,6 +66,40 @@ class Answerer:
                 connection.sendall(_take(connection, size))
 
 
+def reach_all(dials: Sequence[Dial], *, hasty: bool = False) -> list[Reach]:
+    """All at once. If `hasty`, stop waiting soon after every port has been reached by some address."""
+    results = {dial: Reach(dial, "pending") for dial in dials}
+    finished: queue.SimpleQueue[Reach] = queue.SimpleQueue()
+    for dial in results:
+        threading.Thread(target=lambda dial=dial: finished.put(reach(dial, TIMEOUT)), daemon=True).start()
+    began, deadline = time.monotonic(), None
+    unreached = {(dial.host, dial.port) for dial in dials}
+    for _ in range(len(results)):
+        try:
+            result = finished.get(timeout=deadline and max(0.0, deadline - time.monotonic()))
+        except queue.Empty:
+            break
+        results[result.dial] = result
+        if result.ok:
+            unreached.discard((result.dial.host, result.dial.port))
+        if hasty and not unreached and deadline is None:
+            deadline = time.monotonic() + 0.15 + 2 * (time.monotonic() - began)
+    return [results[dial]._replace(source=results[dial].source or _source_for(dial.address)) for dial in dials]
+
+
+def _source_for(address: str) -> str | None:
+    """The address that packets for a literal `address` would leave from. Connecting a UDP socket sends nothing."""
+    try:
+        family, kind, _, _, target = socket.getaddrinfo(
+            address.encode(), 9, 0, socket.SOCK_DGRAM, 0, socket.AI_NUMERICHOST
+        )[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(target)
+            return plain_address(probe.getsockname()[0])
+    except OSError:
+        return None
+
+
 def reach(dial: Dial, timeout: float) -> Reach:
     result = Reach(dial, "connect")
     try:
@@ -77,12 +115,14 @@ def reach(dial: Dial, timeout: float) -> Reach:
             if answer.get("token") != dial.token:
                 raise ValueError
             result = result._replace(outcome="transfer", arrived=answer["arrived"])
+            if dial.size > FIRST_BLOCK:
+                result = result._replace(round_trip=min(_exchange(connection, 1) for _ in range(PINGS)))
             return result._replace(outcome="ok", bytes_per_second=_echo(connection, dial))
     except socket.gaierror as error:
         return result._replace(outcome="resolve", error=error.strerror)
     except OSError as error:
         return result._replace(error=error.strerror or str(error), errno=error.errno)
-    except (EOFError, ValueError):
+    except (EOFError, ValueError, KeyError):
         return result._replace(error="something else answered" if result.outcome == "answer" else "it hung up")
 
 
@@ -91,14 +131,19 @@ def _echo(connection: socket.socket, dial: Dial) -> float:
     deadline = time.perf_counter() + dial.seconds
     block, sent, rate = min(FIRST_BLOCK, dial.size), 0, 0.0
     while sent < dial.size and (not sent or time.perf_counter() < deadline):
-        began = time.perf_counter()
-        connection.sendall(block.to_bytes(4, "big") + bytes(block))
-        _take(connection, block)
         # The first blocks may pass in a shaper's burst, so only the largest ones count.
-        rate = max(rate if block == MAX_BLOCK else 0.0, 2 * block / max(time.perf_counter() - began, 1e-6))
+        rate = max(rate if block == MAX_BLOCK else 0.0, 2 * block / _exchange(connection, block))
         sent += block
         block = min(block * 4, MAX_BLOCK)
     return rate
+
+
+def _exchange(connection: socket.socket, size: int) -> float:
+    """The seconds that it takes to send this many bytes and get them back."""
+    began = time.perf_counter()
+    connection.sendall(size.to_bytes(4, "big") + bytes(size))
+    _take(connection, size)
+    return max(time.perf_counter() - began, 1e-6)
 
 
 def _take(connection: socket.socket, size: int) -> bytearray:

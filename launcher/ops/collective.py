@@ -7,10 +7,11 @@ from dataclasses import replace
 from launcher.config.model import Host, Logs, Program
 from launcher.contract import wording
 from launcher.contract.environments import Pythons
-from launcher.contract.errors import Finding
+from launcher.contract.errors import Finding, Refused
 from launcher.contract.events import Event, Lines, Note
+from launcher.contract.facts import Gpu
 from launcher.contract.status import Checkup, Measurement
-from launcher.diagnose.checks import Needs
+from launcher.diagnose.checks import Needs, has_torch
 from launcher.ops.context import Context
 from launcher.ops.launch import Options, launch
 from launcher.ops.logs import Reader
@@ -21,6 +22,7 @@ from launcher.plan import roles
 from launcher.plan.network import Site
 
 MARK = "collective "
+IDLE_SHARE = 0.9  # of a GPU's memory is free, if nothing but a desktop uses it
 
 
 class _AllReduce(Workload):
@@ -39,7 +41,15 @@ class _AllReduce(Workload):
         return self._pythons
 
     def stage(self, context: Context, sites: Sequence[Site], *, dry: bool) -> Mapping[str, tuple[str, ...]]:
-        return {site.name: ("launcher.host.programs.collective",) for site in sites}
+        if unbuilt := tuple(site.name for site in sites if not has_torch(site)):
+            raise Refused(Finding("the job's environment is not set up yet", "launch the job once", unbuilt))
+        # NCCL takes memory on every GPU, and could push a running job over the edge.
+        busy = any(gpu.memory.available < IDLE_SHARE * gpu.memory.total for site in sites for gpu in _gpus(site))
+        return {site.name: ("launcher.host.programs.collective", *["--cpu"] * busy) for site in sites}
+
+
+def _gpus(site: Site) -> list[Gpu]:
+    return [gpu for gpu in site.survey.gpus if site.host.devices is None or gpu.number in site.host.devices]
 
 
 def check_collective(context: Context) -> Checkup:

@@ -7,7 +7,16 @@ from launcher.contract.probes import Dial, Reach
 from launcher.contract.records import from_data
 from launcher.diagnose.paths import check_network, why_no_network
 from launcher.ops.context import Context
-from launcher.plan.network import Network, Reaches, Site, fingerprint, on_one_machine, plan_dials, shared_networks
+from launcher.plan.network import (
+    Network,
+    Reaches,
+    Site,
+    fingerprint,
+    on_one_machine,
+    plan_dials,
+    shared_networks,
+    split_roles,
+)
 from launcher.project import cache
 
 MEASURE_BYTES = 24 * 2**20
@@ -21,24 +30,42 @@ def choose_network(context: Context, sites: Sequence[Site]) -> tuple[Network, li
     loopback = on_one_machine(sites)
     if loopback:
         return loopback, []
-    workers = [site for site in sites if site.host.procs != 0]
-    coordinator = next((site for site in sites if site.host.procs == 0), None)
-    dials = plan_dials(workers, coordinator)
+    workers, coordinator = split_roles(sites)
     remembered = cache.load("network", fingerprint(sites))
-    for hasty in (True, False):
-        reaches = dial(context, sites, dials, hasty=hasty)
+    network, reaches = prove(context, sites, plan_dials(workers, coordinator), remembered)
+    if network is None:
+        raise Refused(*fold_findings(why_no_network(workers, coordinator, reaches)))
+    return network, list(check_network(workers, coordinator, reaches, network))
+
+
+def prove(
+    context: Context, sites: Sequence[Site], dials: Mapping[str, Sequence[Dial]], remembered: str | None = None
+) -> tuple[Network | None, Reaches]:
+    """`remembered` is the first host's address on the network that was fastest before."""
+    workers, coordinator = split_roles(sites)
+
+    def known(networks: Sequence[Network]) -> Network | None:
+        return next((network for network in networks if network[workers[0].name].address == remembered), None)
+
+    def is_sound(network: Network) -> bool:
+        return all(finding.severity != "error" for finding in check_network(workers, coordinator, reaches, network))
+
+    # Addresses that lead nowhere are common, and are worth waiting for only if the rest will not do.
+    reaches = dial(context, sites, dials, hasty=True)
+    networks = shared_networks(workers, coordinator, reaches)
+    if not any(map(is_sound, networks)) or (remembered and not known(networks)):
+        reaches = settle(context, sites, reaches)
         networks = shared_networks(workers, coordinator, reaches)
-        known = [network for network in networks if network[workers[0].name].address == remembered]
-        certain = not any(reach.outcome == "pending" for found in reaches.values() for reach in found)
-        if not networks or (remembered and not known and not certain):
-            if certain:
-                break
-            continue
-        network = known[0] if known else _fastest(context, sites, workers, networks)
-        findings = list(check_network(workers, coordinator, reaches, network))
-        if certain or all(finding.severity != "error" for finding in findings):
-            return network, findings
-    raise Refused(*fold_findings(why_no_network(workers, coordinator, reaches)))
+    networks = list(filter(is_sound, networks)) or networks[:1]
+    if not networks:
+        return None, reaches
+    if network := known(networks):
+        return network, reaches
+    if remembered:
+        message = f"the network that was fastest, where it is {remembered}, no longer joins all the hosts"
+        remedy = "check its cables and firewalls with `ddpctl doctor`"
+        context.listener(Finding(message, remedy, (workers[0].name,), "warning"))
+    return _fastest(context, sites, workers, networks), reaches
 
 
 def dial(
@@ -48,6 +75,13 @@ def dial(
         lambda host, agent: [from_data(Reach, r) for r in agent.call("net.dial", dials=dials[host.name], hasty=hasty)],
         [site.host for site in sites if site.name in dials],
     )
+
+
+def settle(context: Context, sites: Sequence[Site], reaches: Reaches) -> Reaches:
+    """Dial again whatever was not waited for."""
+    pending = {name: [reach.dial for reach in found if reach.outcome == "pending"] for name, found in reaches.items()}
+    again = dial(context, sites, {name: dials for name, dials in pending.items() if dials})
+    return {name: list({r.dial: r for r in (*found, *again.get(name, ()))}.values()) for name, found in reaches.items()}
 
 
 def _fastest(context: Context, sites: Sequence[Site], workers: Sequence[Site], networks: Sequence[Network]) -> Network:

@@ -35,7 +35,13 @@ def with_rendezvous_needs(config: Config, hosts: Sequence[Host], needs: Needs) -
 
 
 def survey(
-    context: Context, hosts: Sequence[Host], needs: Needs, *, clear: bool, pythons: Pythons | None = None
+    context: Context,
+    hosts: Sequence[Host],
+    needs: Needs,
+    *,
+    clear: bool,
+    pythons: Pythons | None = None,
+    master_everywhere: bool = False,
 ) -> list[Site]:
     """The agents hold each host's ports from now until the launch, or until they are told to release them."""
     config = context.config
@@ -43,6 +49,8 @@ def survey(
 
     def ask(host: Host, agent: Agent) -> Site:
         ports, pinned = roles.ports(config, host) if host.name in takers else ({}, ())
+        if master_everywhere and host.procs != 0:
+            ports.setdefault("master", config.job.master_port or roles.DEFAULT_MASTER_PORT)
         program, environment = host.program, (pythons or {}).get(host.name, Environment())
         question = Question(
             job=context.job,

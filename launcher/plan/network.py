@@ -27,6 +27,13 @@ Network = Mapping[str, Link]  # by host
 
 
 @dataclass(frozen=True)
+class Path:
+    source: str
+    target: str
+    reach: Reach | None  # on a random port; None if nothing got through
+
+
+@dataclass(frozen=True)
 class Site:
     host: Host
     survey: Survey
@@ -55,6 +62,27 @@ class Site:
         if found is None and address and address.startswith("127."):
             return next((each for each in interfaces if each.kind == "loopback"), None)
         return found
+
+    def links_to(self, address: str) -> list[str]:
+        """The interfaces whose own subnet holds this address. Linux's eth0:1 is only a label on eth0."""
+        try:
+            wanted = ipaddress.ip_address(address)
+        except ValueError:
+            return []
+        return list(dict.fromkeys(name for name, subnet in self._subnets if wanted in subnet))
+
+    def detour(self, address: str, source: str | None) -> str | None:
+        """The interface that packets from `source` leave by, if `address` is on the link of another."""
+        links, leaving = self.links_to(address), self.interface_of(source)
+        return leaving.name if links and leaving and leaving.name.partition(":")[0] not in links else None
+
+    @cached_property
+    def _subnets(self) -> list[tuple[str, ipaddress.IPv4Network | ipaddress.IPv6Network]]:
+        return [
+            (interface.name.partition(":")[0], ipaddress.ip_network(address, strict=False))
+            for interface in self.survey.interfaces
+            for address in interface.addresses
+        ]
 
     def dials(self, target: "Site", port: int) -> list[Dial]:
         """Another machine cannot be at one of our own addresses, such as docker0's."""
@@ -85,20 +113,27 @@ def on_one_machine(sites: Sequence[Site]) -> Network | None:
     return None
 
 
-def neighbour(workers: Sequence[Site], index: int) -> Site:
-    return workers[(index + 1) % len(workers)]
+def split_roles(sites: Sequence[Site]) -> tuple[list[Site], Site | None]:
+    """The hosts with ranks, and the coordinator."""
+    return [site for site in sites if site.host.procs != 0], next((s for s in sites if s.host.procs == 0), None)
 
 
-def plan_dials(workers: Sequence[Site], coordinator: Site | None) -> dict[str, list[Dial]]:
-    dials = {}
+def pairs(workers: Sequence[Site], coordinator: Site | None, *, every_pair: bool = False) -> list[tuple[Site, Site]]:
+    """Who dials whom. A host that is alone dials itself, which proves its own `address` or `network`."""
+    found = []
     for index, site in enumerate(workers):
-        after = neighbour(workers, index)
-        wanted = site.dials(after, after.survey.probe_port)
-        for target in filter(None, [workers[0], coordinator]):
-            held = [port for purpose, port in target.survey.ports.items() if purpose in ("master", "rendezvous")]
-            for port in [target.survey.probe_port, *(port.number for port in held if port.free)]:
-                wanted += site.dials(target, port) if target is not site else []
-        dials[site.name] = list(dict.fromkeys(wanted))
+        peers = workers if every_pair else (workers[0], workers[(index + 1) % len(workers)])
+        targets = {target.name: target for target in (coordinator, *peers) if target}
+        found += [(site, target) for target in targets.values() if target is not site or len(workers) == 1]
+    return found
+
+
+def plan_dials(workers: Sequence[Site], coordinator: Site | None, *, every_pair: bool = False) -> dict[str, list[Dial]]:
+    dials: dict[str, list[Dial]] = {site.name: [] for site in workers}
+    for site, target in pairs(workers, coordinator, every_pair=every_pair):
+        held = [port for purpose, port in target.survey.ports.items() if purpose in ("master", "rendezvous")]
+        for port in [target.survey.probe_port, *(port.number for port in held if port.free and target is not site)]:
+            dials[site.name] += site.dials(target, port)
     return dials
 
 
@@ -122,14 +157,18 @@ def shared_networks(workers: Sequence[Site], coordinator: Site | None, reaches: 
             return []
         extra[coordinator.name] = link
     found: dict[tuple[str, ...], Network] = {}
-    for address in workers[0].addresses:
-        network = _network_around(address, workers, reaches)
-        if network:
-            found.setdefault(tuple(link.interface for link in network.values()), {**extra, **network})
+    for strict in (True, False):
+        for address in workers[0].addresses:
+            network = _network_around(address, workers, reaches, strict=strict)
+            if network:
+                found.setdefault(tuple(link.interface for link in network.values()), {**extra, **network})
+        if found:
+            break
     return list(found.values())
 
 
-def _network_around(address: str, workers: Sequence[Site], reaches: Reaches) -> Network | None:
+def _network_around(address: str, workers: Sequence[Site], reaches: Reaches, *, strict: bool) -> Network | None:
+    """Unless `strict`, a host may send by one of its links and be reached by another."""
     first = workers[0]
     link = _link_for_all(first, address, workers[1:] or workers, reaches)
     if link is None:
@@ -140,9 +179,9 @@ def _network_around(address: str, workers: Sequence[Site], reaches: Reaches) -> 
         # The address that it uses toward the first host is on the same network, if peers can reach it there.
         own = reached(reaches, site, first)[address].source or ""
         pinned = site.host.address or site.host.network
-        reach = proven.get(own) or (next(iter(proven.values()), None) if pinned else None)
+        reach = proven.get(own) or (next(iter(proven.values()), None) if pinned and not strict else None)
         link = reach and _link(site, reach)
-        if not link:
+        if not link or (strict and site.detour(address, own)):
             return None
         network[site.name] = link
     return network
@@ -160,4 +199,12 @@ def _link(site: Site, reach: Reach) -> Link | None:
 
 def fingerprint(sites: Sequence[Site]) -> str:
     """Changes when a remembered choice may no longer hold."""
-    return repr([(site.name, site.addresses) for site in sites])
+    # IPv6 hosts change their temporary addresses daily, within one subnet.
+    return repr([(site.name, sorted({_lasting(address) for address in site.addresses})) for site in sites])
+
+
+def _lasting(address: str) -> str:
+    try:
+        return str(ipaddress.IPv6Network((address, 64), strict=False))
+    except ValueError:
+        return address

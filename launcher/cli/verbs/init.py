@@ -4,7 +4,7 @@ from launcher.cli.options import Shared, verb
 
 
 @verb("init")
-@click.argument("hosts", nargs=-1, metavar="[HOST]...")
+@click.argument("names", nargs=-1, metavar="[HOST]...")
 @click.option(
     "--from",
     "hostfile",
@@ -13,7 +13,7 @@ from launcher.cli.options import Shared, verb
     help="Take the hosts from a DeepSpeed, Open MPI, MPICH or mlx.launch hostfile, or a plain list.",
 )
 @click.option("--no-check", is_flag=True, help="Write the file without logging in to the hosts.")
-def command(shared: Shared, hosts: tuple[str, ...], hostfile: str | None, no_check: bool) -> int:
+def command(shared: Shared, names: tuple[str, ...], hostfile: str | None, no_check: bool) -> int:
     """Survey hosts and write a hosts.toml for this project.
 
     It picks up requirements.txt or a uv project, and never replaces a file.
@@ -26,6 +26,6 @@ def command(shared: Shared, hosts: tuple[str, ...], hostfile: str | None, no_che
     from launcher.ops.init import Request, init
 
     terminal = shared.terminal
-    request = Request((*shared.hosts, *hosts), hostfile, shared.config, shared.python, shared.name, not no_check)
+    request = Request((*shared.hosts, *names), hostfile, shared.config, shared.python, shared.name, not no_check)
     show_init(terminal, init(request, terminal.show, terminal.prompter()))
     return 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 import json
 import os
+import sys
 import time
 
 ELEMENTS = 2**21  # of float32: 8 MiB
@@ -17,7 +18,8 @@ def main() -> None:
     timeout = datetime.timedelta(seconds=60)
     dist.init_process_group("gloo", timeout=timeout)
     rank, world, local_rank = dist.get_rank(), dist.get_world_size(), int(os.environ["LOCAL_RANK"])
-    with_gpu = torch.tensor([int(dist.is_nccl_available() and local_rank < torch.cuda.device_count())])
+    may_use_gpu = "--cpu" not in sys.argv and dist.is_nccl_available()
+    with_gpu = torch.tensor([int(may_use_gpu and local_rank < torch.cuda.device_count())])
     dist.all_reduce(with_gpu)
     groups = {"gloo": (None, "cpu")}
     if with_gpu.item() == world:
