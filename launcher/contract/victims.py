@@ -1,6 +1,6 @@
 """Error texts that mean "another rank went first"."""
 
-_PEER_GONE = (
+PEER_GONE = (
     "Connection closed by peer",
     "Connection reset by peer",
     "Failed to recv, got 0 bytes",
@@ -11,7 +11,7 @@ _PEER_GONE = (
     "[ring] Too many send/recv errors",
     "gloo/transport/tcp/pair.cc",
 )
-_PEER_SILENT = (
+PEER_SILENT = (
     "Watchdog caught collective operation timeout",
     "Timed out waiting",
     "Timed out after",
@@ -22,11 +22,11 @@ _PEER_SILENT = (
 
 
 def lost_a_peer(text: str) -> bool:
-    return any(sign in text for sign in _PEER_GONE)
+    return any(sign in text for sign in PEER_GONE)
 
 
 def waited_for_a_peer(text: str) -> bool:
-    return any(sign in text for sign in _PEER_SILENT)
+    return any(sign in text for sign in PEER_SILENT)
 
 
 def is_victim(text: str) -> bool:

@@ -98,14 +98,13 @@ def find_cause(endings: Sequence[Ending], left_out: LeftOut = lambda path: False
 def _explain_victims(hurt: Sequence[Ending], endings: Sequence[Ending]) -> Cause | None:
     """Nobody failed in their own right: a rank left early, or kept the others waiting."""
     first = min(hurt, key=lambda ending: ending.exited.began)
-    status = first.exited.code or 1
     others = [ending for ending in endings if ending.rank is not None and not ending.is_victim]
     left = [ending for ending in others if ending.exited.code == 0 and not ending.exited.ended_by_us]
     if left:
         ending = min(left, key=lambda ending: ending.exited.time)
         headline = f"rank {ending.rank} on {ending.host} exited with code 0 while others still needed it"
         remedy = "make every rank take part in the same collectives: uneven data often ends one loop early"
-        return Cause(ending.host, ending.rank, "it left early", remedy, "rank", headline, exit_code=status)
+        return Cause(ending.host, ending.rank, "it left early", remedy, "rank", headline)
     text = first.raised.message if first.raised else first.exited.stderr
     stuck = {(e.host, e.rank): e.exited.stack for e in others if e.exited.stack and e.rank is not None}
     odd = odd_one(group_stacks(stuck, {ending.host: ending.workdir for ending in others}))
@@ -113,7 +112,7 @@ def _explain_victims(hurt: Sequence[Ending], endings: Sequence[Ending]) -> Cause
         (rank,), (host,) = odd.ranks, odd.hosts
         headline = f"rank {rank} on {host} kept the others waiting until they timed out"
         frames = tuple(odd.stack.splitlines()[-3:])
-        return Cause(host, rank, "it hung", odd.remedy, "hang", headline, frames, exit_code=status)
+        return Cause(host, rank, "it hung", odd.remedy, "hang", headline, frames)
     return None
 
 

@@ -22,7 +22,7 @@ from launcher.host.sweep import end_all
 from launcher.host.system.base import TAG
 
 READY_WAIT = 60.0
-LAST_LOOK = 0.3
+LAST_LOOK = 0.8  # at most; a rank that can answer does so at once
 
 
 class Attempt:

@@ -170,6 +170,9 @@ class Decider:
     def _take_notes(self, now: float) -> tuple[str, ...]:
         timeout = wording.duration(self._policy.peer_timeout)
         notes = [f"{host} has gone silent; it counts as lost after {timeout}" for host in self._silent(now)]
+        absent = [host for host in self._heard if host not in self._reports]
+        if self._stage == "joining" and now - self._stage_began > SILENT_AFTER:
+            notes.append(f"still waiting for {wording.some(absent)} to join; the run fails after {timeout}")
         notes += [f"{host} answers again" for host, at in self._back.items() if now - at < SILENT_AFTER]
         notes += [f"{host} has left the job; `ddpctl join {host}` brings it back" for host in self._dropped]
         reports = self._current().values()

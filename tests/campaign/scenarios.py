@@ -29,7 +29,7 @@ FAULTS = {
     "log-cap": ("running", "restart"),
 }
 PAIRS = [(fault, moment) for fault, moments in FAULTS.items() for moment in moments]
-GLOO_SHARE = 0.15  # of the trials that can use it: importing torch costs more than all the rest of a trial
+GLOO_SHARE = 0.25  # of the trials that can use it: importing torch costs more than all the rest of a trial
 
 
 @dataclass(frozen=True)

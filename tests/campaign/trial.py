@@ -125,18 +125,23 @@ class Trial:
         self._expect_lost()
 
     def _short_cut(self):
-        # Before ranks run, the controller needs the host, and it waits less long than the hosts do.
-        longest = 2 if self.scenario.moment in BEFORE_RANKS else self.peer_timeout - 1
+        # A cut during the launch also delays the launch itself, which the hub waits for.
+        longest = 3 if self.scenario.moment in BEFORE_RANKS else self.peer_timeout - 1
         self._cut(self.scenario.host, self.scenario.length * longest)
 
     def _controller_cut(self):
-        self._cut(0, self.scenario.length * (2 if self.scenario.moment in BEFORE_RANKS else 14))
+        self._cut(0, self.scenario.length * 14)
 
     def _cut(self, member, seconds):
         self.stage.lab.cut(member)
         self.stage.cue("go")
         time.sleep(seconds)
         self.stage.lab.heal(member)
+        if self.scenario.moment in BEFORE_RANKS and seconds > 3:  # a launch gives up on hosts that are silent
+            wait_until(lambda: self.run.code is not None or self.run.stdout, "the launch to end either way", 120)
+            if self.run.code is not None:
+                assert self.run.code == 3 and "node" in self.run.stderr, self.run.stderr
+                return self._expect_a_fresh_run_to_work("--replace")
         self._expect_to_go_on()
 
     def _controller_killed(self):
@@ -221,7 +226,8 @@ class Trial:
         s = self.scenario
         if self.stop and self.stop.wait() != 0:
             assert s.fault in ("long-cut", "reboot", "short-cut", "controller-cut"), self.stop.stderr
-            assert self.stop.code == 3 and f"node{s.host}" in self.stop.stderr, self.stop.stderr
+            named = "node" if s.fault == "controller-cut" else f"node{s.host}"
+            assert self.stop.code == 3 and named in self.stop.stderr, self.stop.stderr
         elif self.stop:
             assert not self.stage.living(), f"stop left {self.stage.living()} alive"
         status, dropped = self._outcome(1, cut_short=cut_short)
