@@ -99,7 +99,8 @@ def _answer_in_thread(prefix: str, secrets: "list[str]", wait: "Callable[[], obj
             stacks.write("\n".join(threads).encode("utf-8", "replace"))
 
     def serve() -> None:
-        me = get_ident()
+        me = _thread.get_ident()
+        started.release()
         if hasattr(signal, "pthread_sigmask"):  # the job's signals are for the job's threads
             signal.pthread_sigmask(signal.SIG_BLOCK, range(1, 32))
         while True:
@@ -112,9 +113,10 @@ def _answer_in_thread(prefix: str, secrets: "list[str]", wait: "Callable[[], obj
             if not asked:  # the script has closed our descriptor
                 return
 
-    get_ident = _thread.get_ident  # before gevent replaces it
-    main = get_ident()
+    main, started = _thread.get_ident(), _thread.allocate_lock()
+    started.acquire()
     _thread.start_new_thread(serve, ())  # not `threading`, where the script would see it
+    started.acquire(True, 5)  # a thread that first runs while Python shuts down can crash it
 
 
 def _listen_on_windows(prefix: str, secrets: "list[str]") -> None:
