@@ -20,8 +20,9 @@ class ApiFailure(DdpctlError):
 
 class ApiClient:
     def __init__(self, url: str, key: str | None = None, timeout: float = 300.0) -> None:
-        """`url` is the server's root, without /v1."""
+        """`url` is the server's root, without /v1. Behind a proxy it may have a path."""
         self._address = urlsplit(url).netloc
+        self._root = urlsplit(url).path.rstrip("/")
         self._timeout = timeout
         self._headers = {"Content-Type": b"application/json"}
         if key:
@@ -71,7 +72,9 @@ class ApiClient:
     def _request(self, path: str, body: dict[str, Any] | None = None) -> Iterator[http.client.HTTPResponse]:
         try:
             with contextlib.closing(http.client.HTTPConnection(self._address, timeout=self._timeout)) as connection:
-                connection.request("POST" if body else "GET", path, json.dumps(body) if body else None, self._headers)
+                connection.request(
+                    "POST" if body else "GET", self._root + path, json.dumps(body) if body else None, self._headers
+                )
                 with connection.getresponse() as response:
                     if response.status >= 300:
                         reason, code = _reason(response.read(2**16))

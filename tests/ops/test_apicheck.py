@@ -18,16 +18,16 @@ STREAM = 'data: {"choices": [{"text": "five, "}]}\n\n: comment\n\ndata: {"choice
 def own_server(
     health=200, texts=("five, six",), stream=STREAM + "data: [DONE]\n\n", kind="text/event-stream", raw=None
 ):
-    """It knows only /health and /v1/completions."""
+    """It knows only /health and /v1/completions, under a path as behind Kubernetes' proxy."""
     answers = itertools.cycle(texts)
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.reply(health if self.path == "/health" else 404)
+            self.reply(health if self.path == "/proxied/health" else 404)
 
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            if self.path != "/v1/completions":
+            if self.path != "/proxied/v1/completions":
                 self.reply(404)
             elif body.get("stream"):
                 self.reply(200, stream, kind)
@@ -42,7 +42,7 @@ def own_server(
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
+        yield f"http://127.0.0.1:{server.server_port}/proxied/"
         server.shutdown()
 
 

@@ -29,7 +29,8 @@ need_module("openai")
 QUESTION = [{"role": "user", "content": "Say hello in Japanese, then name the capital of France."}]
 ASK = """
 import json, sys, openai
-client = openai.OpenAI(base_url=sys.argv[1], api_key="open-sesame-7", http_client=openai.DefaultHttpxClient(trust_env=False))
+direct = openai.DefaultHttpxClient(trust_env=False)
+client = openai.OpenAI(base_url=sys.argv[1], api_key="open-sesame-7", http_client=direct)
 asked = dict(model=client.models.list().data[0].id, messages=json.loads(sys.argv[2]), temperature=0, max_tokens=24)
 whole = client.chat.completions.create(**asked).choices[0].message.content
 pieces = [chunk.choices[0].delta.content or "" for chunk in client.chat.completions.create(**asked, stream=True)]
