@@ -22,6 +22,7 @@ from launcher.host.sweep import end_all
 from launcher.host.system.base import TAG
 
 READY_WAIT = 60.0
+RARE_LOOK = 10.0
 LAST_LOOK = 0.8  # at most; a rank that can answer does so at once
 
 
@@ -96,9 +97,10 @@ class Attempt:
             self._system.reap_orphans(waited_for)
         waiting = [child for child in self.ranks() if not child.reached]
         now = time.monotonic()
-        if waiting and not self._halting and now >= self._next_look and now - self._began > 0.2:
-            # Some jobs never connect, so look ever more rarely.
-            self._next_look = now + min(10.0, (now - self._began) / 10)
+        age = now - self._began
+        if waiting and not self._halting and now >= self._next_look and age > 0.2:
+            # A look reads the whole process table. Some jobs never connect, and `start` waits only so long for it.
+            self._next_look = now + (age / 10 if age < RARE_LOOK else RARE_LOOK)
             self._note_who_reached(waiting)
 
     def halt(self, reason: str) -> None:

@@ -181,7 +181,7 @@ class Decider:
             waiting = [rank for report in reports for rank in report.waiting]
             if waiting and now - self._first_reached >= min(STALLED_AFTER, self._policy.hang_after):
                 notes.append(f"start-up is stalled: still waiting for {wording.ranks(waiting)} to reach rank 0")
-        elif self._stage == "running" and self._hung_since is not None and self._first_reached is None:
+        elif self._hung_since and not self._first_reached and sum(len(report.waiting) for report in reports) > 1:
             notes.append("no rank has reached rank 0; if the others wait for it, it has not opened its port")
         if self._stage == "resting":
             failure, what = self._failure(), "the job hung"

@@ -1,0 +1,73 @@
+"""A real hub and a real link, on loopback."""
+
+import contextlib
+import socket
+import struct
+import subprocess
+import sys
+
+import pytest
+
+from launcher.contract.orders import Report
+from launcher.contract.plan import HostPlan, Plan, Policy, RunPlan
+from launcher.contract.status import Master
+from launcher.host.hub import Hub
+from launcher.host.link import Link
+from launcher.host.recorder import Clock
+from tests.support.lab import CHECKOUT
+from tests.support.sshd import free_port
+from tests.support.waiting import wait_until
+
+
+@pytest.fixture
+def joined():
+    where = Master("127.0.0.1", free_port())
+    run = RunPlan("job", "0001-a", {"a": 1}, where, where, "token", Policy(), 0.0)
+    hub, link = Hub(run), Link(Plan(run, HostPlan("a", "", "", "", ())), Clock(), lambda: None)
+    wait_until(lambda: link.order and link.order.action == "run", "the order to run")
+    yield where, link
+    link.close()
+    hub.join()
+
+
+def verdict_after_success(link):
+    return wait_until(lambda: link.tell(Report(0, "done")) or link.order.verdict, "the verdict").state
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        b"GET / HTTP/1.1\r\n\r\n",
+        b"\xff" * 100_000,
+        b"[" * 20_000 + b"\n",
+        b'{"token": "wrong", "host": "a", "supervisor": 1, "dial": 1}\n{"stop": true}\n',
+        b'{"token": "token", "host": "a", "supervisor": 1, "dial": 1}\n{"stop": true}\n',
+    ],
+    ids=["http", "binary", "nested", "wrong token", "second supervisor"],
+)
+def test_a_stranger_is_sent_away_and_changes_nothing(joined, message):
+    where, link = joined
+    with socket.create_connection(where, 60) as stranger, contextlib.suppress(ConnectionError):
+        stranger.sendall(message)
+        assert stranger.recv(100) == b""
+    assert verdict_after_success(link) == "succeeded"
+
+
+def test_a_connection_that_is_reset_is_dialled_again_and_loses_no_host(joined):
+    _, link = joined
+    (old,) = link._open
+    old.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    old.socket.shutdown(socket.SHUT_RDWR)
+    wait_until(lambda: link._open and old not in link._open, "a new connection")
+    assert verdict_after_success(link) == "succeeded"
+
+
+def test_a_supervisor_imports_nothing_heavy():
+    modules = "launcher.host.supervisor, launcher.host.hub, launcher.host.health"
+    # As on a host, where the package's own __init__ is empty.
+    code = (
+        "import sys, types; sys.modules['launcher'] = types.ModuleType('launcher');"
+        f"sys.modules['launcher'].__path__ = [{str(CHECKOUT / 'launcher')!r}]; import {modules}; print(*sys.modules)"
+    )
+    loaded = subprocess.check_output([sys.executable, "-I", "-S", "-c", code], text=True).split()
+    assert {"ssl", "_hashlib", "asyncio", "logging", "dataclasses", "email"}.isdisjoint(loaded)
