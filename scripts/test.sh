@@ -16,5 +16,6 @@ if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
 fi
 
 ./launch.sh --install-dev
+unset PYTHONDONTWRITEBYTECODE  # the tests start ddpctl a thousand times
 [ $# -gt 0 ] || set -- -n 3 --dist loadfile
 exec "${DDPCTL_VENV:-.venv}/bin/python" -m pytest "$@"

@@ -47,7 +47,9 @@ class Terminal:
         self._bars: Bars | None = None
         self._colours: dict[str, int] = {}
         for stream in (sys.stdout, sys.stderr):
-            stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+            # Windows would write to a pipe or a file in the ANSI code page.
+            encoding = "utf-8" if os.name == "nt" else None
+            stream.reconfigure(encoding=encoding, errors="backslashreplace")  # type: ignore[union-attr]
         if os.name == "nt":
             os.system("")  # which switches the console to ANSI escapes
 

@@ -121,7 +121,11 @@ def _devices(site: Site) -> Iterator[Finding]:
 
 
 def _addresses(site: Site) -> Iterator[Finding]:
-    if site.host.network and not site.addresses:
+    named = any(interface.name == site.host.network for interface in site.survey.interfaces)
+    if named and not site.addresses:
+        message = f"{site.host.network} has only an IPv6 link-local address, which torch cannot use"
+        yield Finding(message, "give it an address on each host, such as 192.168.5.1/24 and 192.168.5.2/24")
+    elif site.host.network and not site.addresses:
         yield Finding(f"network = {site.host.network} matches nothing here", f"it has {interfaces_of(site.survey)}")
 
 

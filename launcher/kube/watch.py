@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 
+from launcher.contract import wording
 from launcher.contract.errors import Finding, Refused
 from launcher.contract.events import Listener
 from launcher.kube.follow import follow
@@ -18,14 +19,13 @@ SETTLE_TIME = 10.0
 
 
 class CannotStart(Refused):
-    """No pod runs that could give up by itself, so the caller must remove the job."""
+    """The job would stay Pending, so the caller must remove it."""
 
 
 class Watch:
     def __init__(self, kubectl: Kubectl, listener: Listener) -> None:
         self._kubectl, self._listener = kubectl, listener
         self._streams = Streams(kubectl)
-        self._heard = False
         self._started: dict[str, float] = {}
         self._told: set[Trouble] = set()
         self._began = time.monotonic()
@@ -57,7 +57,6 @@ class Watch:
         )
 
     def _take(self, lines: list[Line]) -> None:
-        self._heard = True
         for note in (line for line in lines if line.source == "ddpctl"):
             if note.text.startswith(records.STARTED):
                 self._started[note.host] = time.monotonic()
@@ -72,10 +71,13 @@ class Watch:
             if trouble := why_pending(snapshot, index):
                 hosts[trouble].append(snapshot.settings.host(index))
         findings = {trouble: Finding(str(trouble), trouble.remedy, tuple(names)) for trouble, names in hosts.items()}
-        # Once any pod has run, the pods keep the deadline themselves.
-        overdue = not self._heard and time.monotonic() > self._began + snapshot.settings.start_timeout
-        if fatal := [finding for trouble, finding in findings.items() if trouble.hopeless or overdue]:
-            raise CannotStart(*fatal)
+        if hopeless := [finding for trouble, finding in findings.items() if trouble.hopeless]:
+            raise CannotStart(*hopeless)
+        # Once any pod runs, the pods keep the deadline themselves.
+        limit = snapshot.settings.start_timeout
+        if findings and time.monotonic() > self._began + limit and not any(pod.has_log for pod in snapshot.pods):
+            late = Finding(f"no pod has started in {wording.duration(limit)}", "to wait longer, raise `start_timeout`")
+            raise CannotStart(*findings.values(), late)
         for trouble in findings.keys() - self._told:
             self._told.add(trouble)
             self._listener(findings[trouble]._replace(severity="warning"))

@@ -11,6 +11,7 @@ from launcher.contract.errors import ConfigError, Finding
 from launcher.contract.events import Lines, Listener, Note, ignore
 from launcher.contract.status import Checkup, RunStatus, StackGroup, Stopped
 from launcher.ops.backend import Backend
+from launcher.plan import roles
 from launcher.remote.channel import Prompter
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ class Cluster:
             overrides = Overrides(listed, python, procs, nodes, script, words, name)
             config = load(None if config is None else Path(config), overrides)
         self.config = config
-        self._listener = on_event
+        self._listener, self._python = on_event, python
         self._backend = _backend_for(config, on_event, prompter)
 
     def __enter__(self) -> Self:
@@ -108,6 +109,12 @@ class Cluster:
 
         return stacks(ssh_context(self, "stacks"))
 
+    def join(self, host: str, *, sync: bool = True) -> RunStatus:
+        """Bring a lost host, or a new one, into the running elastic job, and wait until its ranks are up."""
+        from launcher.ops.join import join
+
+        return join(ssh_context(self, "join"), host, python=self._python, sync=sync)
+
     def _watch(self, *, until_up: bool) -> RunStatus:
         try:
             return self._backend.watch(until_up=until_up)
@@ -115,6 +122,12 @@ class Cluster:
             self._listener(Note(f"stopping {self.config.job.name} on every host"))
             self._backend.stop()
             raise
+
+
+def connect_early(cluster: Cluster) -> None:
+    """For a caller with slow imports still to do."""
+    if not cluster.config.kubernetes:
+        ssh_context(cluster, "connect").fleet.connect_early(roles.members(cluster.config))
 
 
 def ssh_context(cluster: Cluster, verb: str) -> "Context":

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from launcher.config.load import load
 from launcher.config.model import Config, Overrides
+from launcher.project.cache import home
 
 FOLDER = Path(__file__).parent.parent / "demo"
 
@@ -15,4 +16,6 @@ def demo_config(hosts: tuple[str, ...], python: str | None) -> Config:
     if hosts or python or importlib.util.find_spec("torch"):
         return config
     # Installed without the torch extra: build a venv, as any job with requirements does.
-    return replace(config, job=replace(config.job, requirements="requirements.txt"))
+    # It goes into a workdir, because the installed package is no place to write.
+    elsewhere = tuple(replace(host, workdir=str(home() / "demo")) for host in config.hosts)
+    return replace(config, hosts=elsewhere, job=replace(config.job, requirements="requirements.txt"))

@@ -8,6 +8,7 @@ from launcher.contract import wording
 from launcher.contract.errors import DdpctlError, Finding, fold_findings
 from launcher.ops.context import Context
 from launcher.ops.survey import script_needs, survey
+from launcher.ops.workload import built_pythons
 from launcher.plan import roles, variables
 from launcher.remote.agent import Agent
 
@@ -25,7 +26,9 @@ def execute(context: Context, argv: Sequence[str]) -> tuple[list[Answer], list[F
     config, secrets = context.config, context.secrets()
 
     def run(host: Host, agent: Agent) -> tuple[int, str]:
-        (site,) = survey(context, [host], script_needs(config, [host]), clear=False)
+        (site,) = survey(
+            context, [host], script_needs(config, [host]), clear=False, pythons=built_pythons(context, [host])
+        )
         agent.call("runs.release")
         python = site.survey.python
         result, output = agent.fetch(
@@ -34,7 +37,7 @@ def execute(context: Context, argv: Sequence[str]) -> tuple[list[Answer], list[F
             workdir=roles.workdir(config, host),
             env=variables.for_host(host, site.survey, None),
             secrets=secrets,
-            python=python.path if python else None,
+            python=python.path if python and python.version else None,
         )
         cut = f"[ddpctl: {wording.counted(result['dropped'], 'more line')} dropped]\n" if result["dropped"] else ""
         return result["code"], output.decode("utf-8", "backslashreplace") + cut

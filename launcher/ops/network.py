@@ -12,6 +12,7 @@ from launcher.plan.network import (
     Reaches,
     Site,
     fingerprint,
+    in_waves,
     on_one_machine,
     plan_dials,
     shared_networks,
@@ -51,7 +52,8 @@ def prove(
         return all(finding.severity != "error" for finding in check_network(workers, coordinator, reaches, network))
 
     # Addresses that lead nowhere are common, and are worth waiting for only if the rest will not do.
-    reaches = dial(context, sites, dials, hasty=True)
+    first, second = (dial(context, sites, wave, hasty=True) for wave in in_waves(sites, dials))
+    reaches: Reaches = {name: [*first.get(name, ()), *second.get(name, ())] for name in dials}
     networks = shared_networks(workers, coordinator, reaches)
     if not any(map(is_sound, networks)) or (remembered and not known(networks)):
         reaches = settle(context, sites, reaches)

@@ -30,6 +30,7 @@ class SshBackend:
         return plan(self.context, workload_for(self.context.config))
 
     def launch(self, *, replace: bool = False, force: bool = False, sync: bool = True) -> None:
+        self.context.fleet.connect_early(roles.members(self.context.config))
         from launcher.ops.launch import Options, launch
         from launcher.ops.logs import Reader
         from launcher.ops.workload import workload_for

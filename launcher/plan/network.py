@@ -137,6 +137,28 @@ def plan_dials(workers: Sequence[Site], coordinator: Site | None, *, every_pair:
     return dials
 
 
+def in_waves(sites: Sequence[Site], dials: Mapping[str, Sequence[Dial]]) -> list[dict[str, list[Dial]]]:
+    """Two sets of dials, so that no two hosts dial each other through a tunnel at the same moment.
+
+    If both ends of an idle WireGuard tunnel begin a handshake at once, the two cancel out, and it stays dead for seconds.
+    """
+    order = {site.name: index for index, site in enumerate(sites)}
+    tunnels = {
+        (site.name, ip)
+        for site in sites
+        for interface in site.survey.interfaces
+        for ip, _ in interface.addresses
+        if interface.kind == "tunnel"
+    }
+    through = {(name, each.host) for name, own in dials.items() for each in own if (each.host, each.address) in tunnels}
+    waves: list[dict[str, list[Dial]]] = [{}, {}]
+    for name, own in dials.items():
+        for each in own:
+            later = order[name] < order[each.host] and {(name, each.host), (each.host, name)} <= through
+            waves[later].setdefault(name, []).append(each)
+    return waves
+
+
 def reached(reaches: Reaches, dialler: Site, target: Site, port: int | None = None) -> dict[str, Reach]:
     """The addresses at which `dialler` found `target`."""
     port = port or target.survey.probe_port

@@ -25,6 +25,9 @@ def store(kind: str, key: str, data: Any) -> None:
         draft.replace(path)
 
 
+def home() -> Path:
+    return Path(os.environ.get("DDPCTL_HOME") or Path.home() / ".ddpctl").absolute()
+
+
 def _path(kind: str, key: str) -> Path:
-    home = Path(os.environ.get("DDPCTL_HOME") or Path.home() / ".ddpctl")
-    return home / "cache" / f"{kind}-{hashlib.sha256(os.fsencode(key)).hexdigest()[:20]}.json"
+    return home() / "cache" / f"{kind}-{hashlib.sha256(os.fsencode(key)).hexdigest()[:20]}.json"

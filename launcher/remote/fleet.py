@@ -3,7 +3,7 @@
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from launcher.config.model import Host
@@ -43,7 +43,7 @@ class Fleet:
             agent = self._agents.get(host.name)
             return self._connect(host) if agent is None or agent.closed else agent
 
-    def connect_early(self, hosts: Iterable[Host]) -> None:
+    def connect_early(self, hosts: Sequence[Host]) -> None:
         """Connect in the background, while the caller does something else. A failure shows at the host's first use."""
 
         def connect(host: Host) -> None:
@@ -57,6 +57,9 @@ class Fleet:
 
         for host in hosts:
             threading.Thread(target=connect, args=(host,), daemon=True).start()
+        # The caller's work would only slow this import, which every handshake waits for.
+        if not all(host.local for host in hosts):
+            self._get_dialer().preload()
 
     def attempt(
         self, work: Callable[[Host, Agent], T], hosts: Iterable[Host] | None = None
@@ -96,6 +99,7 @@ class Fleet:
 
     def disconnect(self) -> None:
         """Ends the agents, and with them whatever they hold. Later work connects again."""
+        self._failed_early.clear()
         agents = list(self._agents.values())
         threads = [threading.Thread(target=agent.close, daemon=True) for agent in agents if not agent.closed]
         for thread in threads:
@@ -123,7 +127,7 @@ class Fleet:
         said = agent.error_text() or agent.noise.decode("utf-8", "replace").strip().rpartition("\n")[2]
         agent.close()
         if word == "nopython":
-            remedy = "install one (apt install python3, or brew install python), or set `python` to its path"
+            remedy = "install one with apt, brew or winget, or set `python` to its path"
             raise Refused(Finding("there is no Python 3.9 or later", remedy, (host.name,)))
         remedy = f"check that `ssh {host.ssh} sh -c true` works"
         raise Unreachable(Finding(f"the login ended at once{said and f': {said}'}", remedy, (host.name,)))
@@ -147,12 +151,15 @@ class Fleet:
         return agent, agent.boot(script)
 
     def _open(self, host: Host, command: str) -> Channel:
+        return self._get_dialer().open(host.name, host.ssh, command)
+
+    def _get_dialer(self) -> "Dialer":
         with self._lock:
             if self._dialer is None:
                 from launcher.remote.ssh import Dialer
 
                 self._dialer = Dialer(self._prompter)
-        return self._dialer.open(host.name, host.ssh, command)
+            return self._dialer
 
     def _watch(self) -> None:
         last = time.monotonic()

@@ -28,8 +28,10 @@ def status_once(kube, project, condition):
     return wait_until(look, "the status", timeout=120, interval=0.5)
 
 
-def test_the_smoke_test_passes_and_leaves_nothing(kube, job):
-    result = kube.ddpctl("test", "--json", cwd=job(), check=True)
+def test_the_edit_role_is_enough_for_doctor_and_the_smoke_test_which_leaves_nothing(kube, job):
+    project = job(cluster='context = "editor"')
+    assert kube.ddpctl("doctor", "--json", cwd=project, check=True).json()["findings"] == []
+    result = kube.ddpctl("test", "--json", cwd=project, check=True)
     assert rows(result) == {"pods": True, "dns": True, "port": True, "all-reduce": True}
     assert not kube.get("jobs,pods,configmaps")
 
@@ -39,7 +41,7 @@ def test_the_smoke_test_names_a_blocked_port(kube, job):
     for host in kube.cluster.hosts:
         kube.cluster.on(host, "nft -f -", input=rules + "add rule inet block in iifname eth0 drop\n", root=True)
     try:
-        result = kube.ddpctl("test", "--json", cwd=job(cluster='start_timeout = "8s"'))
+        result = kube.ddpctl("test", "--json", cwd=job(cluster='start_timeout = "6s"'))
     finally:
         for host in kube.cluster.hosts:
             kube.cluster.on(host, "nft delete table inet block", root=True)

@@ -1,7 +1,6 @@
 """What `plan` gives. It needs no cluster."""
 
 import json
-import os
 import random
 import subprocess
 import sys
@@ -118,7 +117,7 @@ def test_the_runtime_needs_only_the_standard_library_and_says_when_torch_is_miss
     env = {"NODE_RANK": "0", "DDPCTL_JOB_UID": "u", "DDPCTL_POD": env_of(pod()["containers"][0])["DDPCTL_POD"]}
     code = "import sys, launcher.kube.pod.main as m; m.TERMINATION_LOG = 'report'; m.main()"
     done = subprocess.run(
-        [os.environ.get("DDPCTL_OLDEST_PYTHON", sys.executable), "-S", "-c", code, "pod", ".", "--"],
+        [sys.executable, "-S", "-c", code, "pod", ".", "--"],
         cwd=tmp_path,
         env={**env, "PYTHONPATH": "runtime.zip"},
         capture_output=True,

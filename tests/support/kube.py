@@ -15,12 +15,12 @@ from tests.support.needs import TOOLS, need_program
 from tests.support.waiting import wait_until
 
 SERVER = "https://127.0.0.1:6443"  # in the controller's own network namespace
-GROUPS = {"admin": "system:masters", "guest": "guests"}
-CONTROLLERS = "job,garbagecollector,endpointslice,serviceaccount,resourcequota,namespace"
+GROUPS = {"admin": "system:masters", "guest": "guests", "editor": "editors"}
+CONTROLLERS = "job,garbagecollector,endpointslice,serviceaccount,resourcequota,clusterrole-aggregation"
 
 
 class Kube:
-    """The contexts are admin, which is the current one, and guest, who has no rights."""
+    """The current context is admin. In guest there are no rights, and in editor those of the role `edit`."""
 
     def __init__(self, cluster, folder):
         self.cluster, self._folder, self._servers = cluster, folder, []
@@ -58,6 +58,7 @@ class Kube:
         self._start("kubelet", sys.executable, "-m", "tests.support.kubelet", *arguments)
         self._await("the controllers", "get", "serviceaccount/default")
         self._await("the nodes", "get", *(f"node/{host}" for host in self.cluster.hosts))
+        self.kubectl("create", "rolebinding", "editor", "--clusterrole=edit", "--user=editor")
         return self
 
     def down(self):

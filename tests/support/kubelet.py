@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
-from tests.support.kubepod import Container, timestamp
+from tests.support.kubepod import Container
 from tests.support.lab import CONTROLLER, Lab
 
 PORT = 10250
@@ -135,7 +135,6 @@ def main():
     threading.Thread(target=logs.serve_forever, daemon=True).start()
     for host in range(1, int(hosts) + 1):
         kubelet.register(host)
-    print(timestamp(), "ready", flush=True)
     while True:
         kubelet.step()
         time.sleep(0.2)

@@ -15,7 +15,10 @@ def command(shared: Shared, watch: bool, run: str | None) -> int:
     Example:
       ddpctl status --watch
     """
+    from launcher.ops.cluster import connect_early
+
     cluster = shared.cluster()
+    connect_early(cluster)
     if watch:
         from launcher.cli.watching import keep_showing
 
