@@ -5,7 +5,10 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
-    packages=(openssh-server openssh-client iproute2 nftables zsh fish tcsh wireguard-go wireguard-tools etcd-server git)
+    packages=(
+        openssh-server openssh-client iproute2 nftables wireguard-go wireguard-tools etcd-server
+        zsh fish tcsh git libfaketime python3-pip python3-venv
+    )
     if ! dpkg -s "${packages[@]}" >/dev/null 2>&1 || [ -n "${CI:-}" ]; then
         apt-get update -qq
         DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${packages[@]}" >/dev/null

@@ -11,6 +11,7 @@ from launcher.cli.tables import show, show_checkup, state, table
 from launcher.cli.terminal import DIM, Terminal
 from launcher.contract import wording
 from launcher.contract.status import Checkup
+from launcher.diagnose.checks import SYSTEM_NAMES
 from launcher.ops.network import bit_rate
 
 if TYPE_CHECKING:
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
 
 Row = dict[str, Any]
 MAX_MATRIX = 8  # hosts; a wider one would not fit on a screen
-_SYSTEMS = {"linux": "Linux", "darwin": "macOS", "windows": "Windows"}
 
 
 def show_doctor(terminal: Terminal, checkup: Checkup) -> int:
@@ -48,7 +48,7 @@ def _hosts(rows: Sequence[Row]) -> Table:
     alike: dict[tuple[str, ...], list[Row]] = {}
     for row in rows:
         python = (row["python"]["version"] or "not built") if row["python"] else "none"
-        make = (f"{_SYSTEMS[row['system']]} {row['arch']}", python, row["torch"] or "none", _gpus(row["gpus"]))
+        make = (f"{SYSTEM_NAMES[row['system']]} {row['arch']}", python, row["torch"] or "none", _gpus(row["gpus"]))
         alike.setdefault(make, []).append(row)
     return table(
         ("hosts", "system", "python", "torch", "gpus", "memory", "disk free", "/dev/shm"),

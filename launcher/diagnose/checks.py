@@ -11,7 +11,7 @@ from launcher.plan import roles
 from launcher.plan.network import Site
 
 Needs = Mapping[str, tuple[str, ...] | None]  # by host: the packages it must have, or None if we cannot tell
-_FAMILIES = {"linux": "Linux", "darwin": "macOS", "windows": "Windows"}
+SYSTEM_NAMES = {"linux": "Linux", "darwin": "macOS", "windows": "Windows"}
 
 
 def check_sites(config: Config, sites: Sequence[Site], needs: Needs) -> Iterator[Finding]:
@@ -144,7 +144,7 @@ def _interface_names(site: Site) -> Iterator[Finding]:
 def _families(workers: Sequence[Site], needs: Needs) -> Iterator[Finding]:
     families: dict[str, list[str]] = {}
     for site in workers:
-        families.setdefault(_FAMILIES[site.survey.identity.family], []).append(site.name)
+        families.setdefault(SYSTEM_NAMES[site.survey.identity.family], []).append(site.name)
     certain = any("torch" in (needs[site.name] or ()) for site in workers)
     if len(families) > 1 and (certain or any(needs[site.name] is None for site in workers)):
         mix = " and ".join(f"{family} ({wording.some(hosts)})" for family, hosts in families.items())

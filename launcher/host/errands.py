@@ -1,4 +1,4 @@
-"""Commands that an agent runs to their end for the controller: installers and `setup`."""
+"""Commands that an agent runs to their end for the controller: installers, `setup` and `exec`."""
 
 from __future__ import annotations
 
@@ -27,6 +27,56 @@ MAX_LINE = 400
 REPORT_EVERY = 0.2
 
 
+def run_to_end(
+    session: Session,
+    argv: Sequence[str],
+    cwd: str,
+    env: Mapping[str, str],
+    secrets: Mapping[str, str],
+    keep: Callable[[bytes], None],
+    clock: Callable[[], float] = time.monotonic,
+) -> int:
+    """The exit code. `keep` gets whole lines of stdout and stderr, with the secrets hidden.
+
+    Whatever the command started dies if the agent ends first. What it leaves behind once it has finished is the user's.
+    """
+    system, tag = session.system, f"errand {os.urandom(8).hex()}|"
+
+    def pump(pipe: IO[bytes]) -> None:
+        cutter = LineCutter(secret_forms(secrets.values()))
+        with pipe:
+            while data := os.read(pipe.fileno(), 65536):
+                keep(cutter.feed(data, clock()))
+        keep(cutter.finish())
+
+    with _guard(session, tag):
+        process = system.spawn(argv, cwd, {**env, **secrets, TAG: tag})
+        pumps = [threading.Thread(target=pump, args=(pipe,), daemon=True) for pipe in (process.stdout, process.stderr)]
+        for thread in pumps:
+            thread.start()
+        while process.poll() is None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(0.1)
+            if session.closing.is_set():
+                end_all(system, lambda: system.tagged(tag), STALE_GRACE)
+                raise Refused(Finding("it was interrupted"))
+    for thread in pumps:
+        thread.join(1)  # a daemon that the command left behind may keep the pipe open
+    return process.returncode
+
+
+@contextlib.contextmanager
+def _guard(session: Session, tag: str) -> Iterator[None]:
+    argv = [sys.executable, "-I", "-S", os.path.join(session.library, "run.py"), "launcher.host.programs.guard", tag]
+    guard = subprocess.Popen(argv, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True)
+    word = b""
+    try:
+        yield
+        word = b"."
+    finally:
+        guard.communicate(word)
+
+
 class Errand:
     """One piece of work, of one or more commands. Their output goes to a log, with the secrets hidden."""
 
@@ -39,24 +89,9 @@ class Errand:
         session.emit(Step(kind, ""))
 
     def run(self, argv: Sequence[str], env: Mapping[str, str]) -> int:
-        """The exit code. Whatever the command started dies if the agent ends first."""
-        system, tag = self._session.system, f"errand {os.urandom(8).hex()}|"
+        """The exit code."""
         self._tail.clear()
-        with self._guard(tag):
-            process = system.spawn(argv, self._cwd, {**env, **self._secrets, TAG: tag})
-            pipes = (process.stdout, process.stderr)
-            pumps = [threading.Thread(target=self._pump, args=(pipe,), daemon=True) for pipe in pipes]
-            for pump in pumps:
-                pump.start()
-            while process.poll() is None:
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(0.1)
-                if self._session.closing.is_set():
-                    end_all(system, lambda: system.tagged(tag), STALE_GRACE)
-                    raise Refused(Finding("it was interrupted"))
-        for pump in pumps:
-            pump.join(0.5)  # a daemon that `setup` left behind may keep the pipe open
-        return process.returncode
+        return run_to_end(self._session, argv, self._cwd, env, self._secrets, self._keep)
 
     def failure(self, what: str, code: int, remedy: str) -> Refused:
         signal = self._session.system.signal_name(code)
@@ -65,25 +100,6 @@ class Errand:
         home = os.path.join(os.path.expanduser("~"), "")
         log = "~/" + self.log[len(home) :] if self.log.startswith(home) else self.log
         return Refused(Finding(f"{what} {ending}{said and ':'}{said}", f"{remedy}; the whole output is in {log}"))
-
-    @contextlib.contextmanager
-    def _guard(self, tag: str) -> Iterator[None]:
-        runner = os.path.join(self._session.library, "run.py")
-        argv = [sys.executable, "-I", "-S", runner, "launcher.host.programs.guard", tag]
-        guard = subprocess.Popen(argv, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True)
-        word = b""
-        try:
-            yield
-            word = b"."
-        finally:
-            guard.communicate(word)
-
-    def _pump(self, pipe: IO[bytes]) -> None:
-        cutter = LineCutter(secret_forms(self._secrets.values()))
-        with pipe:
-            while data := os.read(pipe.fileno(), 65536):
-                self._keep(cutter.feed(data, time.monotonic()))
-        self._keep(cutter.finish())
 
     def _keep(self, data: bytes) -> None:
         lines = [line.rstrip()[:MAX_LINE] for line in data.decode("utf-8", "replace").splitlines() if line.strip()]

@@ -9,17 +9,18 @@ from typing import Any
 from launcher.config.kubernetes import Kubernetes
 from launcher.config.model import Config, Program
 from launcher.contract.records import to_data
-from launcher.kube.names import CONTAINER, INDEX, JOB_UID, Object, labels
+from launcher.kube.names import CONTAINER, INDEX, JOB_UID, Object, labels, secret_name
 from launcher.kube.pod.records import ALL_ENDING, END_THE_REST, SETTINGS_VARIABLE, Settings
+from launcher.plan.roles import DEFAULT_MASTER_PORT
+from launcher.plan.variables import INTERFACE_VARIABLES, for_interface
 
 RUNTIME = "/ddpctl/lib/runtime.zip"
 _LIBRARY, _SCRATCH, _WORKDIR = "/ddpctl/lib", "/ddpctl/run", "/ddpctl/work"
-_MASTER_PORT = 29501
 
 
 def pod_settings(config: Config, cluster: Kubernetes, name: str, *, shipped: bool) -> Settings:
     job = config.job
-    port = job.master_port or _MASTER_PORT
+    port = job.master_port or DEFAULT_MASTER_PORT
     taken = config.api.port if config.api else None
     port += port == taken
     return Settings(
@@ -42,7 +43,7 @@ def render(config: Config, cluster: Kubernetes, name: str, runtime: bytes, parts
     settings = pod_settings(config, cluster, name, shipped=bool(parts))
     files = {"runtime.zip": runtime, **{f"part-{number:02}": part for number, part in enumerate(parts)}}
     maps = [
-        _object("v1", "ConfigMap", name, cluster, f"-ddpctl-{file.removesuffix('.zip')}")
+        _object("v1", "ConfigMap", name, cluster, f"{name}-ddpctl-{file.removesuffix('.zip')}")
         | {"binaryData": {file: base64.b64encode(content).decode()}}
         for file, content in files.items()
     ]
@@ -63,7 +64,7 @@ def render(config: Config, cluster: Kubernetes, name: str, runtime: bytes, parts
 
 def secret(cluster: Kubernetes, name: str, values: Mapping[str, str]) -> Object:
     data = {key: base64.b64encode(value.encode(errors="surrogateescape")).decode() for key, value in values.items()}
-    return _object("v1", "Secret", name, cluster, "-ddpctl") | {"data": data}
+    return _object("v1", "Secret", name, cluster, secret_name(name)) | {"data": data}
 
 
 def as_text(objects: Sequence[Object]) -> str:
@@ -88,8 +89,8 @@ def merge(base: Any, overlay: Any) -> Any:
     return overlay
 
 
-def _object(version: str, kind: str, name: str, cluster: Kubernetes, suffix: str = "") -> Object:
-    metadata = {"name": name + suffix, "namespace": cluster.namespace, "labels": labels(name)}
+def _object(version: str, kind: str, name: str, cluster: Kubernetes, own_name: str = "") -> Object:
+    metadata = {"name": own_name or name, "namespace": cluster.namespace, "labels": labels(name)}
     return {"apiVersion": version, "kind": kind, "metadata": _given(metadata)}
 
 
@@ -177,9 +178,7 @@ def _torchrun(config: Config, cluster: Kubernetes, settings: Settings) -> list[s
 
 
 def _env(cluster: Kubernetes, settings: Settings) -> list[Object]:
-    interfaces = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), cluster.network or "eth0")
-    if cluster.network:
-        interfaces["NCCL_SOCKET_IFNAME"] = f"={cluster.network}"  # without "=", net1 would match net10 too
+    interfaces = for_interface(cluster.network) if cluster.network else dict.fromkeys(INTERFACE_VARIABLES, "eth0")
     values = {
         "MASTER_ADDR": settings.master,
         "MASTER_PORT": str(settings.master_port),
@@ -189,7 +188,7 @@ def _env(cluster: Kubernetes, settings: Settings) -> list[Object]:
         SETTINGS_VARIABLE: json.dumps(to_data(settings)),
     }
     fields = {"NODE_RANK": f"metadata.annotations['{INDEX}']", "DDPCTL_JOB_UID": f"metadata.labels['{JOB_UID}']"}
-    secrets = {name: {"secretKeyRef": {"name": f"{settings.name}-ddpctl", "key": name}} for name in settings.secrets}
+    secrets = {name: {"secretKeyRef": {"name": secret_name(settings.name), "key": name}} for name in settings.secrets}
     return [
         *({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}} for name, path in fields.items()),
         *(

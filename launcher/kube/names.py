@@ -24,6 +24,10 @@ def smoke_name(name: str) -> str:
     return f"{name}-ddpctl-test"
 
 
+def secret_name(name: str) -> str:
+    return f"{name}-ddpctl"
+
+
 def labels(name: str) -> dict[str, str]:
     return {"app.kubernetes.io/managed-by": "ddpctl", JOB_LABEL: name}
 

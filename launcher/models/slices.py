@@ -12,7 +12,7 @@ from pathlib import Path
 
 from launcher.contract.checkpoint import MANIFEST, Tensor
 from launcher.contract.errors import Finding, Refused
-from launcher.models.source import Source
+from launcher.models.source import Source, small_files
 
 _CHUNK = 4 * 2**20
 
@@ -57,7 +57,7 @@ def slice_for(source: Source, layers: range) -> list[Piece]:
     for tensor in checkpoint.tensors:
         by_part[checkpoint.part_of(tensor.name)].append(tensor)
     listed = [t._replace(file=_file_name(part), offset=0) for part, tensors in by_part.items() for t in tensors]
-    small = [path for path in source.small_files() if layers.start == 0 or path.name == "config.json"]
+    small = [path for path in small_files(source.folder) if layers.start == 0 or path.name == "config.json"]
     return [
         *(Piece(path.name, stretches=((path, 0, path.stat().st_size),)) for path in small),
         Piece(MANIFEST, json.dumps({"tensors": listed}).encode()),

@@ -22,15 +22,17 @@ class Source:
     checkpoint: Checkpoint
     downloaded: bool = True  # if not, the tensors' offsets are unknown
 
-    def small_files(self) -> list[Path]:
-        found = (path for path in self.folder.iterdir() if path.is_file() and not path.name.endswith(".index.json"))
-        return sorted(path for path in found if any(fnmatch.fnmatch(path.name, pattern) for pattern in MODEL_FILES))
+
+def small_files(folder: Path) -> list[Path]:
+    """A model's settings and tokenizer."""
+    found = (path for path in folder.iterdir() if path.is_file() and not path.name.endswith(".index.json"))
+    return sorted(path for path in found if any(fnmatch.fnmatch(path.name, pattern) for pattern in MODEL_FILES))
 
 
 def open_folder(folder: Path) -> Source:
     checkpoint = _read(folder, str(folder))
     names = sorted({tensor.file for tensor in checkpoint.tensors})
-    files = [*Source("", folder, "", checkpoint).small_files(), *(folder / name for name in names)]
+    files = [*small_files(folder), *(folder / name for name in names)]
     stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     return Source(str(folder), folder, hashlib.sha256(repr(stamps).encode()).hexdigest()[:12], checkpoint)
 

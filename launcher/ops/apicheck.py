@@ -19,6 +19,10 @@ class _Wrong(Exception):
     """The server answered, but not as it should."""
 
 
+def not_running(job: str) -> Finding:
+    return Finding(f"{job} is not running", "start it with `ddpctl start`")
+
+
 def check_api(url: str, key: str | None = None, *, health: str = "/health", stages: int | None = None) -> Checkup:
     """`url` is the server's root. `stages` is how many must report their work; None if the server need not."""
     trial = _Trial(ApiClient(url, key), health, stages)

@@ -1,11 +1,11 @@
 """What every verb works with."""
 
-import os
 from dataclasses import dataclass
 
 from launcher.config.model import Config
-from launcher.contract.errors import ConfigError, Finding, fold_findings
+from launcher.contract.errors import Finding, fold_findings
 from launcher.contract.events import Listener, Note
+from launcher.ops.secrets import secrets_of
 from launcher.remote.fleet import Fleet
 
 
@@ -28,9 +28,4 @@ class Context:
                 self.listener(finding)
 
     def secrets(self) -> dict[str, str]:
-        names = self.config.job.secrets
-        missing = [name for name in names if name not in os.environ]
-        if missing:
-            remedy = "export it before you run ddpctl, or take it out of `secrets`"
-            raise ConfigError(*(Finding(f"the secret {name} is not set on this machine", remedy) for name in missing))
-        return {name: os.environ[name] for name in names}
+        return secrets_of(self.config.job)

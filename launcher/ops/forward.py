@@ -9,37 +9,16 @@ import threading
 from collections.abc import Iterator
 
 from launcher.config.model import Config, Host
-from launcher.contract.errors import ConfigError, DdpctlError, Finding, Refused
-from launcher.contract.events import Listener, ignore
+from launcher.contract.errors import DdpctlError, Finding, Refused
+from launcher.contract.events import Listener
 from launcher.host.calls.tunnel import Pump
-from launcher.ops.context import Context
-from launcher.ops.status import status
-from launcher.plan import roles
 from launcher.plan.launch import api_address
 from launcher.remote.agent import Agent
 from launcher.remote.fleet import Fleet
 
 
-def api_port(config: Config) -> int:
-    if config.api is None:
-        raise ConfigError(Finding(f"{config.job.name} has no API", "add [serve] or [api] to the hosts file"))
-    return config.api.port
-
-
-def api_key(config: Config) -> str | None:
-    return os.environ.get(config.api.api_key_env) if config.api and config.api.api_key_env else None
-
-
-def running_api(context: Context, port: int = 0) -> contextlib.AbstractContextManager[str]:
-    """As `forward`, for the job that runs now."""
-    api_port(context.config)  # so that a job with no API is told so, running or not
-    if not status(context).live:
-        raise DdpctlError(Finding(f"{context.job} is not running", "start it with `ddpctl start`"))
-    return forward(context.config, context.fleet, roles.workers(context.config)[0], port, context.listener)
-
-
 @contextlib.contextmanager
-def forward(config: Config, fleet: Fleet, host: Host, port: int = 0, listener: Listener = ignore) -> Iterator[str]:
+def forward(config: Config, fleet: Fleet, host: Host, port: int, listener: Listener) -> Iterator[str]:
     """Gives the URL of the root of the API on `host`. Meanwhile, that host's agent must be left to the tunnel."""
     target = api_address(config)
     if host.local and port in (0, target.port):

@@ -1,7 +1,6 @@
 """The verbs, on Kubernetes."""
 
 import contextlib
-import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -16,11 +15,12 @@ from launcher.kube.doctor import examine
 from launcher.kube.follow import follow as follow_job
 from launcher.kube.kubectl import Kubectl
 from launcher.kube.logs import Line, Streams, chosen, gathered, in_order, read
-from launcher.kube.names import Object, object_name, smoke_name
+from launcher.kube.names import Object, object_name, secret_name, smoke_name
 from launcher.kube.smoke import smoke_test
 from launcher.kube.snapshot import Pod, Snapshot, take_snapshot
 from launcher.kube.status import describe
 from launcher.kube.watch import CannotStart, Watch
+from launcher.ops.secrets import secrets_of
 
 
 class KubeBackend:
@@ -36,7 +36,7 @@ class KubeBackend:
         rendered = self._render(ship=True)
         if secrets := self._config.job.secrets:
             literals = " ".join(f'--from-literal={name}="${name}"' for name in secrets)
-            remedy = f"before `kubectl apply`: kubectl create secret generic {self._name}-ddpctl {literals}"
+            remedy = f"before `kubectl apply`: kubectl create secret generic {secret_name(self._name)} {literals}"
             self._listener(Finding("the manifests leave out the Secret", remedy, severity="warning"))
         hosts = {index: settings.host(index) for index in range(settings.nodes)}
         return {
@@ -52,7 +52,8 @@ class KubeBackend:
     def launch(self, *, replace: bool = False, force: bool = False, sync: bool = True) -> None:
         """`force` has nothing to do: each pod has its own ports."""
         service, *rest = self._render(ship=sync)
-        secrets = [manifests.secret(self._cluster, self._name, values)] if (values := self._secrets()) else []
+        values = secrets_of(self._config.job)
+        secrets = [manifests.secret(self._cluster, self._name, values)] if values else []
         earlier = self._snapshot()
         if earlier and not earlier.end and not replace:
             remedy = "stop it with `ddpctl stop`, or pass --replace"
@@ -63,10 +64,8 @@ class KubeBackend:
         else:
             objects.clear_abandoned(self._kubectl, self._name)
         objects.create(self._kubectl, [service, *secrets, *rest])
-        size = (
-            f"{wording.counted(self._cluster.nodes, 'pod')} of {wording.counted(self._cluster.ranks_per_node, 'rank')}"
-        )
-        self._listener(Note(f"created the Job {self._name}: {size}"))
+        pods, ranks = wording.counted(self._cluster.nodes, "pod"), wording.counted(self._cluster.ranks_per_node, "rank")
+        self._listener(Note(f"created the Job {self._name}: {pods} of {ranks}"))
 
     def watch(self, *, until_up: bool = False) -> RunStatus:
         watch = self._interrupted = Watch(self._kubectl, self._listener)
@@ -138,13 +137,14 @@ class KubeBackend:
 
     def doctor(self) -> Checkup:
         problems: list[Finding] = []
-        for check in (self._secrets, lambda: self._config.job.program.given and self._render(ship=True)):
+        job = self._config.job
+        for check in (lambda: secrets_of(job), lambda: job.program.given and self._render(ship=True)):
             try:
                 check()
             except DdpctlError as error:
                 problems += error.findings
-        job = manifests.render(self._config, self._cluster, self._name, archives.runtime(), [])[-1]
-        checkup = examine(self._kubectl, self._config, self._cluster, job)
+        manifest = manifests.render(self._config, self._cluster, self._name, archives.runtime(), [])[-1]
+        checkup = examine(self._kubectl, self._config, self._cluster, manifest)
         return checkup._replace(findings=(*problems, *checkup.findings))
 
     def close(self) -> None:
@@ -155,14 +155,6 @@ class KubeBackend:
             raise ConfigError(Finding("there is nothing to run", "name a script, or set `script` in [job]"))
         parts = archives.project_parts(self._config) if ship and self._cluster.code == "ship" else []
         return manifests.render(self._config, self._cluster, self._name, archives.runtime(), parts)
-
-    def _secrets(self) -> dict[str, str]:
-        if missing := [name for name in self._config.job.secrets if name not in os.environ]:
-            remedy = "export it, or remove it from `secrets`"
-            raise ConfigError(
-                *(Finding(f"the secret {name} is not set in your environment", remedy) for name in missing)
-            )
-        return {name: os.environ[name] for name in self._config.job.secrets}
 
     def _snapshot(self, run: str | None = None) -> Snapshot | None:
         snapshot = take_snapshot(self._kubectl, self._name)

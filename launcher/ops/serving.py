@@ -1,26 +1,51 @@
-"""The steps that `[serve]` adds to a launch: split the model, put each host's part there, and name the arguments."""
+"""What `[serve]` launches: the built-in server, with its packages, its key and each host's part of the model."""
 
 import os
-from collections.abc import Iterator, Mapping
-from pathlib import Path, PureWindowsPath
+from collections.abc import Iterator, Mapping, Sequence
 
 from launcher.config.model import Config, Host, Serve
-from launcher.contract.checkpoint import Checkpoint
-from launcher.contract.errors import ConfigError, Finding, Refused
-from launcher.contract.events import Listener, Note
+from launcher.contract.environments import Pythons
+from launcher.contract.errors import Finding
 from launcher.contract.facts import Identity, Survey
-from launcher.contract.records import from_data
-from launcher.contract.wording import size, spans
-from launcher.models.placement import Placement, engine_of, place
-from launcher.models.source import Source, download, open_folder, open_hub
-from launcher.ops.transfer import folder_on, send_slice
-from launcher.remote.agent import Agent
-from launcher.remote.fleet import Fleet
+from launcher.diagnose.checks import Needs
+from launcher.models.placement import Placement, engine_of
+from launcher.ops.context import Context
+from launcher.ops.model import spread_model
+from launcher.ops.provision import provision
+from launcher.ops.workload import Workload
+from launcher.plan.network import Site
 from launcher.serve.options import Options, check_exposure
 
-MODULE = "launcher.serve"
-
 _REQUIREMENTS = ("torch==2.13.0", "transformers==5.27.1", "starlette", "uvicorn", "prometheus-client")
+
+
+class Serving(Workload):
+    has_project = False
+
+    def __init__(self, serve: Serve) -> None:
+        self._serve = serve
+
+    def secrets(self, context: Context) -> dict[str, str]:
+        """Refuses to face a network without a key."""
+        variable = self._serve.api_key_env
+        key = os.environ.get(variable, "").strip()
+        check_exposure(self._serve.listen, variable, key)
+        return {**({variable: key} if key else {}), **context.secrets()}
+
+    def needs(self, context: Context, hosts: Sequence[Host]) -> Needs:
+        specs = _requirements_by_host(context, hosts)
+        return {name: tuple(spec.partition("=")[0].partition("[")[0] for spec in own) for name, own in specs.items()}
+
+    def pythons(self, context: Context, hosts: Sequence[Host], needs: Needs, *, dry: bool) -> Pythons:
+        return provision(context, hosts, needs, dry=dry, packages=_requirements_by_host(context, hosts))
+
+    def stage(self, context: Context, sites: Sequence[Site], *, dry: bool) -> Mapping[str, tuple[str, ...]]:
+        context.warn([found for site in sites for found in untested_versions(site.host, site.survey)])
+        placement, folders = spread_model(context, self._serve, sites, dry=dry)
+        return {
+            name: ("launcher.serve", *_options(context.config, self._serve, placement, name, folder).arguments())
+            for name, folder in folders.items()
+        }
 
 
 def requirements(host: Host, identity: Identity) -> tuple[str, ...]:
@@ -40,96 +65,16 @@ def untested_versions(host: Host, survey: Survey) -> Iterator[Finding]:
             yield Finding(message, f"install {name}=={tested}, or remove `python`", (host.name,), "warning")
 
 
-def secrets(serve: Serve) -> dict[str, str]:
-    """The variables that the server must get in secret. Refuses to face a network without a key."""
-    key = os.environ.get(serve.api_key_env, "").strip()
-    check_exposure(serve.listen, serve.api_key_env, key)
-    return {serve.api_key_env: key} if key else {}
+def _requirements_by_host(context: Context, hosts: Sequence[Host]) -> dict[str, tuple[str, ...]]:
+    return context.fleet.each(lambda host, agent: requirements(host, agent.identity), hosts)
 
 
-def prepare(
-    config: Config,
-    fleet: Fleet,
-    surveys: Mapping[str, Survey],
-    procs: Mapping[str, int],
-    listener: Listener,
-    *,
-    transfer: bool = True,
-) -> dict[str, tuple[str, ...]]:
-    """The arguments of `MODULE` for each host with ranks. Without `transfer`, no weights are fetched or sent."""
-    serve = config.serve
-    assert serve is not None
-    hosts = [host for host in config.hosts if procs.get(host.name)]
-    folders = _already_there(serve.model, hosts, fleet)
-    lacking = [host for host in hosts if host.name not in folders]
-    source = _open(serve.model, config.project, lacking) if lacking else None
-    checkpoint = _one_model(source, folders, hosts, fleet)
-    placement = place(checkpoint, serve, hosts, surveys, procs)
-    _announce(placement, serve, listener)
-    if source:
-        remote = [host for host in lacking if not host.local]
-        if transfer:
-            fetched = download(source, listener)
-            fleet.each(
-                lambda host, agent: send_slice(fetched, placement.shares[host.name].layers, agent, listener), remote
-            )
-        folders |= {host.name: str(source.folder) for host in lacking if host.local}
-        folders |= {host.name: folder_on(host.name, surveys[host.name].identity, source) for host in remote}
-    return {host.name: _options(config, serve, placement, host, folders[host.name]).arguments() for host in hosts}
-
-
-def _already_there(model: str, hosts: list[Host], fleet: Fleet) -> dict[str, str]:
-    if not (model.startswith(("/", "~")) or PureWindowsPath(model).is_absolute()):
-        return {}
-    found = fleet.each(lambda host, agent: agent.call("weights.locate", path=model), hosts)
-    return {name: folder for name, folder in found.items() if folder}
-
-
-def _open(model: str, project: Path, lacking: list[Host]) -> Source:
-    folder = project / os.path.expanduser(model)
-    if folder.is_dir():
-        return open_folder(folder.resolve())
-    if folder.exists():
-        raise ConfigError(Finding(f"{model} is a file", "set `model` to the folder that holds config.json"))
-    if model.startswith(("/", "~", ".")) or "\\" in model or ":" in model:
-        message = f"the model's folder {model} is neither there nor on this machine"
-        raise Refused(Finding(message, "check `model` under [serve]", tuple(host.name for host in lacking)))
-    return open_hub(model)
-
-
-def _one_model(source: Source | None, folders: dict[str, str], hosts: list[Host], fleet: Fleet) -> Checkpoint:
-    def describe(host: Host, agent: Agent) -> Checkpoint:
-        return from_data(Checkpoint, agent.call("weights.describe", folder=folders[host.name]))
-
-    def outline(checkpoint: Checkpoint) -> object:
-        return checkpoint.config, sorted((tensor.name, tensor.dtype, tensor.shape) for tensor in checkpoint.tensors)
-
-    copies = fleet.each(describe, [host for host in hosts if host.name in folders])
-    where, model = ("this machine", source.checkpoint) if source else next(iter(copies.items()))
-    odd = tuple(name for name, copy in copies.items() if outline(copy) != outline(model))
-    if odd:
-        raise Refused(Finding(f"the model there differs from the one on {where}", "copy it there again", odd))
-    return model
-
-
-def _announce(placement: Placement, serve: Serve, listener: Listener) -> None:
-    for name, share in placement.shares.items():
-        layers = f"layer{'s' * (len(share.layers) > 1)} {spans(share.layers)} of {sum(placement.split)}"
-        listener(Note(f"{name}: {layers}, {size(share.weights)} in {placement.dtype} on {share.engine}"))
-    if placement.overdrawn:
-        message = "these `layers` need more memory than is free, so a host may swap or end the server"
-        listener(Finding(message, "close other programs there", severity="warning"))
-    if serve.max_context and placement.context < serve.max_context:
-        message = f"max_context is {serve.max_context:,}, but the model's limit is {placement.context:,} tokens"
-        listener(Finding(message, "lower or remove max_context", severity="warning"))
-
-
-def _options(config: Config, serve: Serve, placement: Placement, host: Host, folder: str) -> Options:
+def _options(config: Config, serve: Serve, placement: Placement, host: str, folder: str) -> Options:
     return Options(
         model=folder,
         name=serve.model,
         split=",".join(map(str, placement.split)),
-        engine=placement.shares[host.name].engine,
+        engine=placement.shares[host].engine,
         dtype=placement.dtype,
         listen=serve.listen,
         port=serve.port,

@@ -77,7 +77,7 @@ class SshBackend:
 
     def test(self) -> Checkup:
         if self.context.config.api:
-            from launcher.ops.served import check_running_api
+            from launcher.ops.apiaccess import check_running_api
 
             return check_running_api(self.context)
         from launcher.ops.collective import check_collective

@@ -36,9 +36,9 @@ class Workload:
 
 def workload_for(config: Config) -> Workload:
     if config.serve:
-        from launcher.ops.served import Served
+        from launcher.ops.serving import Serving
 
-        return Served()
+        return Serving(config.serve)
     return Workload()
 
 

@@ -140,7 +140,7 @@ def plan_dials(workers: Sequence[Site], coordinator: Site | None, *, every_pair:
 def in_waves(sites: Sequence[Site], dials: Mapping[str, Sequence[Dial]]) -> list[dict[str, list[Dial]]]:
     """Two sets of dials, so that no two hosts dial each other through a tunnel at the same moment.
 
-    If both ends of an idle WireGuard tunnel begin a handshake at once, the two cancel out, and it stays dead for seconds.
+    If both ends of an idle WireGuard tunnel begin a handshake at once, they cancel out, and it stays dead for seconds.
     """
     order = {site.name: index for index, site in enumerate(sites)}
     tunnels = {

@@ -43,11 +43,19 @@ def workdir(config: Config, host: Host) -> str:
     return given if given.startswith("~") else str(config.project / given)
 
 
+def stated_gpus(host: Host) -> int | None:
+    """How many the hosts file gives it. None where it gets all that it has."""
+    if (visible := host.env.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return sum(name.strip() not in ("", "-1") for name in visible.split(","))
+    return None if host.devices is None else len(host.devices)
+
+
 def stated_procs(host: Host) -> int | None:
     """None where the number of GPUs decides."""
     if host.procs is not None:
         return host.procs
-    return None if host.devices is None else max(len(host.devices), 1)
+    gpus = stated_gpus(host)
+    return None if gpus is None else max(gpus, 1)
 
 
 def ports(config: Config, host: Host) -> tuple[dict[str, int], tuple[str, ...]]:

@@ -1,12 +1,14 @@
 """The environment variables of a rank."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 
 from launcher.config.model import Host
 from launcher.contract.facts import Survey
 from launcher.contract.plan import RunPlan
 from launcher.plan.network import Link
+from launcher.plan.roles import stated_gpus
 
 INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 RING_FILE, RDMA_FILE = "mlx-hosts.json", "mlx-rdma.json"
@@ -16,16 +18,32 @@ def for_host(host: Host, survey: Survey, link: Link | None) -> dict[str, str]:
     """What every process of the job gets on this host. The hosts file has the last word."""
     env = {"PYTHONUNBUFFERED": "1"}
     if link:
-        # Gloo advertises whatever the hostname resolves to, which is 127.0.1.1 on Debian.
-        env["GLOO_SOCKET_IFNAME"] = link.interface
-        env["NCCL_SOCKET_IFNAME"] = f"={link.interface}"  # without "=", eth1 would match eth10 too
+        env.update(for_interface(link.interface))
     if host.devices is not None:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, host.devices))
         env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # so that the numbers are nvidia-smi's
+    if _has_only_a_cpu(host, survey):
+        # Without this, Accelerate forms no group on CPUs, and each rank silently trains a model of its own.
+        env["ACCELERATE_USE_CPU"] = "true"
     if survey.identity.family == "windows":
         env.update(USE_LIBUV="0", PYTHONUTF8="1")
     env.update(host.env)
     return {name: value for name, value in env.items() if name not in left_unset(host)}
+
+
+def for_interface(name: str) -> dict[str, str]:
+    # Gloo advertises whatever the hostname resolves to, which is 127.0.1.1 on Debian.
+    # NCCL takes a name without "=" for a prefix, so eth1 would match eth10 too.
+    return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}
+
+
+def _has_only_a_cpu(host: Host, survey: Survey) -> bool:
+    if (stated := stated_gpus(host)) is not None:
+        return stated == 0
+    # A Mac has MPS, and a build such as 2.13.0+rocm7.1 has GPUs that nvidia-smi does not show.
+    torch = survey.python.packages.get("torch", "") if survey.python else ""
+    cpu_or_cuda = re.fullmatch(r"\d[^+]*(\+cpu|\+cu\d+)?", torch) is not None
+    return cpu_or_cuda and not survey.gpus and survey.identity.family != "darwin"
 
 
 def left_unset(host: Host) -> tuple[str, ...]:

@@ -5,7 +5,8 @@ import pytest
 from launcher.config.hostfiles import read_hostfile
 from launcher.config.model import Job, Program
 from launcher.config.write import render
-from tests.support.planning import RUN, configure, plan, processes
+from launcher.plan.variables import for_host
+from tests.support.planning import RUN, configure, plan, processes, survey
 
 JOB = '[job]\nscript = "train.py"\n'
 PAIR = f'hosts = ["a", "b"]\n{JOB}'
@@ -37,6 +38,35 @@ def test_gloo_and_nccl_get_the_proved_interface_and_the_chosen_gpus(tmp_path):
     env = processes(plan(configure(tmp_path, f"{PAIR}[defaults]\ndevices = [3, 1]"), gpus=4))["b:3"].env
     assert (env["GLOO_SOCKET_IFNAME"], env["NCCL_SOCKET_IFNAME"]) == ("eth0", "=eth0")
     assert (env["CUDA_VISIBLE_DEVICES"], env["CUDA_DEVICE_ORDER"]) == ("3,1", "PCI_BUS_ID")
+
+
+@pytest.mark.parametrize(("visible", "procs"), [("3,1", 2), ("GPU-a1b2", 1), ("", 1), ("-1", 1)])
+def test_only_the_gpus_that_env_leaves_visible_get_a_rank(tmp_path, visible, procs):
+    config = configure(tmp_path, f'{PAIR}env = {{ CUDA_VISIBLE_DEVICES = "{visible}" }}')
+    assert plan(config, gpus=4)["a"].run.procs == {"a": procs, "b": procs}
+
+
+@pytest.mark.parametrize(
+    ("setting", "about", "torch", "value"),
+    [
+        ("", {}, "2.13.0+cpu", "true"),
+        ("", {"family": "windows"}, "2.13.0", "true"),
+        ("", {}, "2.13.0+cu130", "true"),
+        ("", {"gpus": 1}, "2.13.0+cu130", None),
+        ("", {}, "2.13.0+rocm7.1", None),
+        ("", {}, "unknown", None),
+        ("", {"family": "darwin"}, "2.13.0", None),
+        ("devices = []", {"family": "darwin"}, "2.13.0", "true"),
+        ("devices = []", {"gpus": 1}, "2.13.0", "true"),
+        ("devices = [0]", {}, "2.13.0", None),
+        ('env = { ACCELERATE_USE_CPU = "false" }', {}, "2.13.0+cpu", "false"),
+    ],
+)
+def test_accelerate_is_sent_to_the_cpu_only_where_there_is_nothing_else(tmp_path, setting, about, torch, value):
+    config = configure(tmp_path, f"{PAIR}[defaults]\n{setting}")
+    found = survey(config, config.hosts[0], "192.0.2.1", **about)
+    found.python.packages["torch"] = torch
+    assert for_host(config.hosts[0], found, None).get("ACCELERATE_USE_CPU") == value
 
 
 def test_the_hosts_file_may_replace_an_interface_or_have_it_unset(tmp_path):

@@ -28,10 +28,10 @@ def command(
       ddpctl chat
       ddpctl chat "Name three rivers"
     """
+    from launcher.ops.apiaccess import api_key, running_api
     from launcher.ops.apiclient import ApiClient
     from launcher.ops.chat import Chat
     from launcher.ops.cluster import ssh_context
-    from launcher.ops.forward import api_key, running_api
 
     interactive = not message and sys.stdin.isatty() and not shared.json
     question = "" if interactive else " ".join(message) or sys.stdin.buffer.read().decode(errors="replace").strip()

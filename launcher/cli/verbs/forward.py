@@ -19,11 +19,11 @@ def command(shared: Shared, port: int | None) -> int:
       ddpctl forward --port 9000
     """
     from launcher.cli.terminal import DIM
+    from launcher.ops.apiaccess import api_of, running_api
     from launcher.ops.cluster import ssh_context
-    from launcher.ops.forward import api_port, running_api
 
     context = ssh_context(shared.cluster(), "forward")
-    local_port = api_port(context.config) if port is None else port
+    local_port = api_of(context.config).port if port is None else port
     with running_api(context, local_port) as url, contextlib.suppress(KeyboardInterrupt):
         if shared.json:
             shared.terminal.data({"url": url, "base_url": f"{url}/v1"})

@@ -16,8 +16,5 @@ def command(shared: Shared, host: str, no_sync: bool) -> int:
       ddpctl join gpu3
     """
     from launcher.cli.outcome import report
-    from launcher.ops.cluster import ssh_context
-    from launcher.ops.join import join
 
-    context = ssh_context(shared.cluster(), "join")
-    return report(shared.terminal, join(context, host, python=shared.python, sync=not no_sync))
+    return report(shared.terminal, shared.cluster().join(host, sync=not no_sync))

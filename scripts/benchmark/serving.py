@@ -1,6 +1,6 @@
 """Compares the inference server with transformers, and prints the result as Markdown. Linux; about six minutes.
 
-    python scripts/benchmark_serve.py [--model NAME] [--rounds N]
+    python -m scripts.benchmark.serving [--model NAME] [--rounds N]
 
 It needs ddpctl[serve], and accelerate for transformers' own pipeline.
 
