@@ -96,8 +96,8 @@ def _find_guide(context: Context, newcomer: Host) -> tuple[Host, Plan]:
 
 def _claim(context: Context, host: Host, run: RunPlan) -> Plan | None:
     """Also ends what a lost supervisor left. Returns the host's plan, if it has been in this run before."""
-    agent, where = context.fleet.agent(host), {"job": context.job, "host": host.name}
-    claim = from_data(Claim, agent.call("runs.claim", **where, wait=0.2))
+    agent = context.fleet.agent(host)
+    claim = from_data(Claim, agent.call("runs.claim", job=context.job, host=host.name, wait=0.2))
     if not claim.granted:
         raise Refused(Finding(f"another ddpctl is starting {context.job} right now", "wait for it", (host.name,)))
     if run.run in claim.live:
@@ -107,7 +107,7 @@ def _claim(context: Context, host: Host, run: RunPlan) -> Plan | None:
         raise Refused(Finding(message, "end that one with `ddpctl stop` and its own hosts", (host.name,)))
     if claim.leftovers:
         context.note(f"{host.name}: ended {wording.counted(claim.leftovers, 'process')} that it had left behind")
-    latest = from_data(View, agent.call("runs.view", **where, run=None))
+    latest = from_data(View, agent.call("runs.view", job=context.job, host=host.name, run=None))
     # `status` and `logs` take the run with the highest number for the latest.
     if latest and latest.plan.run != run.run and run_number(latest.plan.run) >= run_number(run.run):
         message = f"it has a record of another run {run_number(latest.plan.run)} of {context.job}, on other hosts"
