@@ -37,8 +37,9 @@ def test_every_verb_has_an_example_that_parses(verb):
     examples = re.findall(rf"ddpctl {verb}\b([^\n&|)#]*)", command(verb).help.partition("Example")[2])
 
     assert examples
+    context = click.Context(command(verb), **command(verb).context_settings)
     for example in examples:
-        command(verb).make_parser(click.Context(command(verb))).parse_args(shlex.split(example))
+        command(verb).make_parser(context).parse_args(shlex.split(example))
 
 
 @pytest.mark.parametrize("verb", VERBS)
@@ -46,7 +47,7 @@ def test_the_reference_has_every_verb_with_exactly_its_options(verb):
     shared = {name for option in ddpctl.params for name in option.opts}
     own = {name for option in command(verb).params for name in option.opts if name.startswith("--")} - shared
     docs = (CHECKOUT / "docs/commands.md").read_text()
-    (row,) = re.findall(rf"^\| `{verb}\b[^|]*\|([^|]*)\|", docs, re.MULTILINE)
+    (row,) = re.findall(rf"^\| `{verb}\b[^|]*\|([^|]*)\|", docs.partition("\n## ")[0], re.MULTILINE)
 
     assert set(re.findall(r"--[\w-]+", row)) == own
     assert all(name in docs for name in shared)
