@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.."
 if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
     packages=(
         openssh-server openssh-client iproute2 nftables wireguard-go wireguard-tools etcd-server
-        zsh fish tcsh git libfaketime python3-pip python3-venv
+        zsh fish tcsh git gcc libc6-dev python3-pip python3-venv
     )
     if ! dpkg -s "${packages[@]}" >/dev/null 2>&1 || [ -n "${CI:-}" ]; then
         apt-get update -qq

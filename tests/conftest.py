@@ -1,6 +1,7 @@
 import contextlib
 import os
 import secrets
+import signal
 
 import pytest
 
@@ -10,6 +11,8 @@ from tests.support.leaks import OWNER_VARIABLE, LeakCheck
 
 def pytest_configure():
     os.environ[OWNER_VARIABLE] = secrets.token_hex(8)
+    # A shell starts its background jobs with Ctrl-C ignored, which every program that we start would inherit.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

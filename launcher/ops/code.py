@@ -59,10 +59,10 @@ def send(context: Context, hosts: Sequence[Host], manifest: Manifest | None) -> 
 
 
 def brings(config: Config, site: Site) -> bool:
-    """Whether a sync would bring the host's script or command."""
+    """Whether the host's script or command is to come from the project. `gather` names a script that is not there."""
     program = site.host.program
     path = program.script or (program.command[0] if program.command else None)
-    return path is not None and not is_absolute(path) and (config.project / path).exists()
+    return path is not None and not is_absolute(path) and bool(program.script or (config.project / path).exists())
 
 
 def left_out(config: Config, path: str) -> bool:

@@ -22,7 +22,7 @@ class Matrix:
 
 def find_paths(context: Context, sites: Sequence[Site]) -> tuple[Network | None, Reaches]:
     """With small transfers, all at once, so that packets that vanish cost one wait and not one for each pair."""
-    loopback = on_one_machine(sites)
+    loopback = on_one_machine(context.config, sites)
     if loopback:
         return loopback, {}
     return prove(context, sites, plan_dials(*split_roles(sites), every_pair=True))

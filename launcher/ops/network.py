@@ -28,7 +28,7 @@ CLEARLY_FASTER = 1.5
 
 def choose_network(context: Context, sites: Sequence[Site]) -> tuple[Network, list[Finding]]:
     """Raises `Refused` if they share none. The findings are about the one that was chosen."""
-    loopback = on_one_machine(sites)
+    loopback = on_one_machine(context.config, sites)
     if loopback:
         return loopback, []
     workers, coordinator = split_roles(sites)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from launcher.config.model import Host
+from launcher.config.model import Config, Host
 from launcher.contract.facts import Interface, Survey
 from launcher.contract.probes import Dial, Reach
 
@@ -103,9 +103,11 @@ class Site:
             return interface.name == wanted
 
 
-def on_one_machine(sites: Sequence[Site]) -> Network | None:
+def on_one_machine(config: Config, sites: Sequence[Site]) -> Network | None:
     """The network that needs no proof, if there is one."""
     if len({site.survey.identity.machine for site in sites}) > 1:
+        return None
+    if config.torchrun and config.torchrun.min_hosts and sites[0].addresses:  # other machines may join later
         return None
     if not any(site.host.address or site.host.network for site in sites):
         loopback = sites[0].interface_of("127.0.0.1")

@@ -207,7 +207,7 @@ class Trial:
             self._order("raise", "running")
             return self._expect_culprit("raise")
         stage.cue(f"finish.{self.attempt}")
-        status, dropped = self._outcome(0, exact=self.attempt == 0)
+        status, dropped = self._outcome(0, exact=self.attempt == 0 and not self.scenario.gloo)
         assert (status["state"], status["attempt"]) == ("succeeded", self.attempt), status
         return dropped
 

@@ -37,7 +37,7 @@ def test_identical_hosts_share_a_line_above_the_matrix(cluster):
     result = cluster.ddpctl("doctor", cwd=plain_project(cluster), check=True)
     assert re.search(r"^node\[1-3\] +Linux", result.stdout, re.MULTILINE)
     assert re.search(r"^node2 +[\d.]+ [MG]bit/s, [\d.]+ ms +- +[\d.]+ [MG]bit/s", result.stdout, re.MULTILINE)
-    assert "node1, node2, node3: its Python has no torch, so no all-reduce was tried" in result.stdout
+    assert "node[1-3]: its Python has no torch, so no all-reduce was tried" in result.stdout
 
 
 def test_the_matrix_shows_the_rate_of_a_slow_link(make_cluster):

@@ -44,10 +44,11 @@ def test_a_uv_project_gets_uv_sync_and_runs_in_its_venv(make_cluster):
 
 
 def test_a_uv_project_on_hosts_without_uv_uses_its_requirements_or_warns(cluster):
+    init = ("init", "--python", setups.PLAIN_PYTHON, "node1")  # the tests' own Python has a uv beside it
     project = cluster.project({"pyproject.toml": UV_PROJECT, "requirements.txt": "alpha"})
-    cluster.ddpctl("init", "node1", cwd=project, check=True)
+    cluster.ddpctl(*init, cwd=project, check=True)
     assert written(project)["job"] == {"requirements": "requirements.txt"}
-    result = cluster.ddpctl("init", "node1", cwd=cluster.project({"pyproject.toml": UV_PROJECT}), check=True)
+    result = cluster.ddpctl(*init, cwd=cluster.project({"pyproject.toml": UV_PROJECT}), check=True)
     assert "warning: node1: this is a uv project, but there is no uv" in result.stderr
 
 

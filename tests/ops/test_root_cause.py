@@ -1,12 +1,11 @@
 """Who is blamed when a real Gloo job fails."""
 
 import textwrap
-from pathlib import Path
 
 import pytest
 
+from tests.support.clocks import shift_clock
 from tests.support.jobs import ONE_THREAD
-from tests.support.needs import need
 
 GLOO = """
 import atexit, ctypes, datetime, os, sys, time
@@ -18,7 +17,9 @@ def fault():
 try:
     if dist.get_rank() == 1:
         fault()
-    dist.all_reduce(torch.ones(1), async_op=True).wait(datetime.timedelta(seconds={timeout}))
+    options = dist.AllreduceOptions()
+    options.timeout = datetime.timedelta(seconds={timeout})
+    dist.group.WORLD.allreduce([torch.ones(1)], options).wait()
 finally:
     dist.destroy_process_group()
     if os.environ["RANK"] == "1" and {lingers}:
@@ -64,13 +65,10 @@ def test_a_rank_that_says_nothing_is_still_blamed(cluster, fault, code, summary,
 
 
 def test_the_first_failure_is_found_though_its_hosts_clock_is_an_hour_ahead(make_cluster):
-    library = next(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"), None)
-    need(library, "libfaketime")
     skewed = make_cluster(2, shell="/bin/bash")
-    settings = f"export LD_PRELOAD={library} FAKETIME=+1h FAKETIME_DONT_FAKE_MONOTONIC=1\n"
-    (skewed.home(2) / ".bashrc").write_text(settings)
+    shift_clock(skewed, 2, 3600)
     script = """
-        import atexit, os, select, socket, time
+        import atexit, os, socket, time
         address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         print("clock", time.time())
         if os.environ["RANK"] == "0":
@@ -78,14 +76,14 @@ def test_the_first_failure_is_found_though_its_hosts_clock_is_an_hour_ahead(make
             raise KeyError("second")
         def linger():
             while True:
-                select.select([], [], [], 0.5)
+                time.sleep(0.5)
                 socket.socket().connect_ex(address)
         atexit.register(linger)
         raise ValueError("first")
     """
     _, result = run(skewed, script)
     clocks = sorted(float(line.split()[-1]) for line in result.stderr.splitlines() if "] clock " in line)
-    assert clocks[1] - clocks[0] > 3000, result
+    assert len(clocks) == 2 and clocks[1] - clocks[0] > 3000, result
     assert result.json()["cause"]["summary"] == "ValueError: first", result
     assert result.json()["duration"] < 1000
 

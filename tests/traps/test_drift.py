@@ -1,10 +1,9 @@
 """Hosts that differ from each other, and the order of ranks."""
 
-import glob
-
 import pytest
 
-from tests.support.needs import TOOLS, need, need_program
+from tests.support.clocks import shift_clock
+from tests.support.needs import TOOLS, need_program
 from tests.support.setups import at_login, doctor, finding, measured, plain_project, seen
 
 
@@ -45,10 +44,7 @@ def test_another_version_of_python_is_named(cluster):
 
 
 def test_a_clock_that_is_wrong_is_named(make_cluster):
-    library = next(iter(glob.glob("/usr/lib/*/faketime/libfaketimeMT.so.1")), None)
-    need(library, "libfaketime")
-    cluster = make_cluster(2)
-    at_login(cluster, 1, f"export LD_PRELOAD={library} FAKETIME=-3h DONT_FAKE_MONOTONIC=1 FAKETIME_DISABLE_SHM=1")
-    assert finding(doctor(cluster, plain_project(cluster)), "its clock is 3h00m behind the others")["hosts"] == [
-        "node1"
-    ]
+    cluster = make_cluster(2, shell="/bin/bash")
+    shift_clock(cluster, 1, -3 * 3600)
+    report = doctor(cluster, plain_project(cluster))
+    assert finding(report, "its clock is 3h00m behind the others")["hosts"] == ["node1"]

@@ -85,5 +85,5 @@ def test_hosts_that_share_a_home_keep_their_own_state_and_install_and_set_up_onc
 
 def test_a_setup_that_fails_on_a_shared_home_is_tried_once_and_fails_for_all(shared):
     result = shared.ddpctl("run", cwd=plain_project(shared, job='setup = ["sh", "-c", "echo once >> ~/tries; exit 1"]'))
-    assert "node1, node2, node3: setup (sh -c " in result.stderr
+    assert "node[1-3]: setup (sh -c 'echo once" in result.stderr
     assert (shared.home(1) / "tries").read_text() == "once\n"

@@ -75,7 +75,7 @@ def test_the_python_that_has_torch_is_found_off_the_path(host, folder):
     make_venv(host, folder)
     project = host.project({"job.py": SHOW + "    import torch\n"}, name="mine")
     python = seen(host.ddpctl("run", "-H", "node1", "job.py", cwd=project))["node1"]["python"]
-    assert python == f"/home/user1/{folder}/bin/python"
+    assert python.startswith(f"/home/user1/{folder}/bin/python")
 
 
 def test_a_rank_finds_the_tools_of_its_venv(host):

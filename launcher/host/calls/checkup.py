@@ -132,4 +132,4 @@ def _canary_folder(session: Session, name: str) -> str:
 def _look_up(address: str) -> None:
     """As torch's store does for each end of each connection."""
     with contextlib.suppress(OSError):
-        socket.getnameinfo((address, 0), socket.NI_NAMEREQD)
+        socket.gethostbyaddr(address)  # not getnameinfo, which stops all of Python's threads while it waits

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 from typing import Any
 
 from launcher.contract.environments import Environment, Recipe
@@ -135,7 +136,7 @@ class _Provisioner:
         log = os.path.join(self._own, "setup.log")
         errand = errands.Errand(self._session, "setup", workdir, log, self._secrets)
         if code := errand.run([program, *recipe.setup[1:]], compose({**venv, **recipe.env}, first)):
-            raise errand.failure(f"setup ({' '.join(recipe.setup)})", code, "mend that and launch again")
+            raise errand.failure(f"setup ({shlex.join(recipe.setup)})", code, "mend that and launch again")
 
     def _make_folder(self, folder: str) -> None:
         os.makedirs(folder, exist_ok=True)
