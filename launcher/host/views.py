@@ -9,8 +9,6 @@ from launcher.host.journal import read_history
 from launcher.host.logfiles import last_record, segments_in
 from launcher.host.rundir import JobDir, RunDir
 
-CPU_SAMPLE = 0.1
-
 
 def view_of(job: JobDir, run: RunDir) -> View:
     alive = job.active(run)  # first: if it is not, the journal is complete
@@ -35,7 +33,7 @@ class VitalsMeter:
         vitals = _last_lines(run)
         on_gpus = _gpu_use(families) if families else {}
         if families:
-            time.sleep(max(0.0, since + CPU_SAMPLE - time.monotonic()))
+            time.sleep(max(0.0, since + run.system.cpu_sample - time.monotonic()))
             memory = self._sample(run, pids)
         for source, family in families.items():
             busy = sum(self._cpu[pid] - before[pid] for pid in family if pid in before and pid in self._cpu)

@@ -1,6 +1,5 @@
 """Sending the project to hosts."""
 
-import os
 import threading
 from collections.abc import Iterator, Mapping
 
@@ -9,23 +8,20 @@ from launcher.contract.errors import Finding, Refused, fold_findings
 from launcher.contract.events import Listener, Note, Progress
 from launcher.contract.records import from_data
 from launcher.contract.sync import UNKNOWN, Difference
-from launcher.project.files import unreadable
 from launcher.project.manifest import Manifest
 from launcher.remote.agent import Agent
+from launcher.remote.batches import Batches
 from launcher.remote.fleet import Fleet
 
-BATCH = 2**19
 SMALL_MANIFEST = 1000  # files; sending it unasked is cheaper than a round trip
 TASK = "syncing"
-
-Piece = tuple[str, str, int, bool]
 
 
 class _Sender:
     def __init__(self, manifest: Manifest, listener: Listener) -> None:
         self._manifest, self._listener = manifest, listener
         self._counting = threading.Lock()
-        self._opening = threading.Semaphore(8)  # hundreds of hosts must fit in a low limit on open files
+        self._batches = Batches(manifest)
         self.done = self.total = 0
 
     def sync(self, agent: Agent, workdir: str) -> Difference:
@@ -47,49 +43,12 @@ class _Sender:
         self._count(0, sum(self._manifest.files[name].status.st_size + 1 for name in names))
         digest: str | None = self._manifest.digest
         with agent.pipeline() as post:
-            for pieces, blob in self._batches(names):
+            for pieces, blob in self._batches.of(names):
                 post("sync.receive", pieces=pieces, blob=blob)
                 self._count(len(blob), 0)
                 if any(piece[1].endswith(UNKNOWN) for piece in pieces):
                     digest = None
             post("sync.finish", digest=digest)
-
-    def _batches(self, names: tuple[str, ...]) -> Iterator[tuple[list[Piece], bytes]]:
-        pieces: list[Piece] = []
-        blocks: list[bytes] = []
-        size = 0
-        for name in names:
-            for piece, block in self._pieces(name):
-                pieces.append(piece)
-                blocks.append(block)
-                size += len(block) + 100
-                if size >= BATCH:
-                    yield pieces, b"".join(blocks)
-                    pieces, blocks, size = [], [], 0
-        if pieces:
-            yield pieces, b"".join(blocks)
-
-    def _pieces(self, name: str) -> Iterator[tuple[Piece, bytes]]:
-        _, scanned, link = self._manifest.files[name]
-        signature = self._manifest.signatures[name]
-        if link is not None:
-            yield (name, signature, 0, True), b""
-            return
-        offset, last = 0, False
-        while not last:
-            try:
-                with self._opening, open(f"{self._manifest.project}/{name}", "rb", buffering=0) as file:
-                    if offset:
-                        file.seek(offset)
-                    block = file.read(min(BATCH, scanned.st_size - offset))
-                    status = os.fstat(file.fileno())
-            except OSError as error:
-                raise unreadable(error) from None
-            offset += len(block)
-            last = not block or offset >= scanned.st_size
-            if (status.st_size, status.st_mtime_ns) != (scanned.st_size, scanned.st_mtime_ns):
-                signature = signature[:3] + UNKNOWN
-            yield (name, signature, len(block), last), block
 
     def _count(self, done: int, total: int) -> None:
         with self._counting:

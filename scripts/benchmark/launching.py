@@ -1,5 +1,6 @@
 """The time of a whole `run`."""
 
+import itertools
 import shlex
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 from scripts.benchmark.rig import DDPCTL, HERE, Row, cluster_of, interleaved, met, timed, versus
 from tests.support.cluster import LabCluster
 from tests.support.jobs import TRAIN
+from tests.support.setups import ALL_REDUCE
 
 ROUND_TRIP = 0.05
 JOB = '[job]\nscript = "train.py"\nargs = ["--steps", 10]\nenv = { OMP_NUM_THREADS = "1" }'
@@ -17,16 +19,17 @@ TRIVIAL = '[job]\ncommand = ["true"]'
 
 
 def small_job(rounds: int) -> Iterator[Row]:
-    for count in (2, 4):
+    """DDP imports torch's compiler, which takes nearly as long as torch does. The all-reduce is a job without that."""
+    for (name, script), count in itertools.product((("DDP job", TRAIN), ("All-reduce", ALL_REDUCE)), (2, 4)):
         with cluster_of(count) as cluster:
-            project = cluster.project({"train.py": TRAIN, "hosts.toml": cluster.hosts_file(JOB)})
+            project = cluster.project({"train.py": script, "hosts.toml": cluster.hosts_file(JOB)})
             # ddpctl goes first, and so puts the code where the peers find it.
             commands = {"ddpctl": [[DDPCTL, "run"]], **_by_hand(cluster, project)}
             timings = interleaved(
-                {name: partial(timed, cluster, project, *each) for name, each in commands.items()}, rounds
+                {who: partial(timed, cluster, project, *each) for who, each in commands.items()}, rounds
             )
         for peer, target in (("bare ssh", 1.1), ("torchrun", 0.6), ("mpirun", 1)):
-            yield versus(f"Small DDP job, {count} hosts", timings, peer, target)
+            yield versus(f"{name}, {count} hosts", timings, peer, target)
 
 
 def many_hosts(rounds: int) -> Iterator[Row]:

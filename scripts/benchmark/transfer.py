@@ -40,17 +40,10 @@ def log_lines(rounds: int) -> Iterator[Row]:
         remote = [cluster.python, "-u", f"ddpctl/{project.name}/job.py", "200000"]
         pdsh = partial(timed, cluster, project, ["pdsh", "-S", "-R", "ssh", "-w", ",".join(cluster.hosts), *remote])
         timings = interleaved({"ddpctl": partial(ours, 200_000), "pdsh": pdsh}, rounds)
-        few, many = timings["ddpctl"].memory, ours(1_000_000).memory
+        few, many = ours(1_000_000).memory, ours(3_000_000).memory  # both long enough to fill the buffers
     yield versus("800,000 log lines, none lost or torn", timings, "pdsh", 0.6)
-    compared = f"800,000 lines: {few / 1e6:.0f} MB"
-    yield (
-        "4,000,000 lines: memory",
-        f"{many / 1e6:.0f} MB",
-        compared,
-        f"{many / few:.2f}",
-        "flat",
-        met(many < 1.2 * few),
-    )
+    compared, flat = f"4,000,000 lines: {few / 1e6:.0f} MB", met(many < 1.1 * few)
+    yield "12,000,000 lines: memory", f"{many / 1e6:.0f} MB", compared, f"{many / few:.2f}", "flat", flat
 
 
 def sync(rounds: int) -> Iterator[Row]:

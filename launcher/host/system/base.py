@@ -13,6 +13,7 @@ TAG = "DDPCTL_TAG"  # in the environment of every rank, and so of its descendant
 
 class System(ABC):
     family: str
+    cpu_sample = 0.1  # the fewest seconds over which `usage` shows a load
 
     # The machine
 

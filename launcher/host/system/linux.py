@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -17,6 +18,7 @@ PR_SET_CHILD_SUBREAPER = 36
 
 class Linux(Posix):
     family = "linux"
+    cpu_sample = 0.05
 
     def __init__(self) -> None:
         super().__init__()
@@ -92,7 +94,10 @@ class Linux(Posix):
         entry = procfs.stat(pid)
         if not entry or entry.ended:
             return None
-        seconds = entry.cpu_ticks / os.sysconf("SC_CLK_TCK")
+        try:
+            seconds = time.clock_gettime(~pid << 3 | 2)  # what clock_getcpuclockid gives; finer than /proc's ticks
+        except OSError:
+            seconds = entry.cpu_ticks / os.sysconf("SC_CLK_TCK")
         return Usage(seconds, entry.resident_pages * os.sysconf("SC_PAGE_SIZE"), entry.state in (b"T", b"t"))
 
     def _signal(self, process: Process, number: int) -> None:
