@@ -49,7 +49,7 @@ def in_file(tables: dict[str, Table], entries: Sequence[Entry]) -> Iterator[Conf
     for other, reason in (("api", "[serve] brings its own API"), ("torchrun", "[serve] starts its ranks directly")):
         if serving and other in tables:
             yield (other,), f"[{other}] is set, but {reason}", f"remove [{other}]"
-    if job.get("on_hang") == "restart" and job.get("max_restarts") == 0:
+    if job.get("on_hang") == "restart" and not job.get("max_restarts"):
         yield ("job", "on_hang"), 'on_hang is "restart", but max_restarts is 0', "raise max_restarts"
     if "kubernetes" in tables:
         if entries:
@@ -64,16 +64,20 @@ def in_file(tables: dict[str, Table], entries: Sequence[Entry]) -> Iterator[Conf
 def in_job(config: Config, entries: Sequence[Entry]) -> Iterator[Conflict]:
     """What is wrong once the defaults and the command line are folded in."""
     workers = [host for host in config.hosts if host.procs != 0]
+    ranks = sum(worker.procs or 1 for worker in workers) if any(worker.rdma for worker in workers) else 0
     for host, entry in zip(config.hosts, entries, strict=True):
         if host.devices and (host.procs or 0) > len(host.devices):
             cause = f"procs is {host.procs}, but devices lists only {len(host.devices)}"
             yield _place(entry, "devices"), cause, "lower procs, or list more devices"
         if host.devices is not None and "CUDA_VISIBLE_DEVICES" in host.env:
             yield _place(entry, "devices"), "devices and CUDA_VISIBLE_DEVICES are both set", "keep only devices"
-        ranks = sum(worker.procs or 1 for worker in workers) if host.rdma else 0
         if host.procs != 0 and len(host.rdma) != ranks:
             cause = f"rdma lists {len(host.rdma)} devices for {ranks} ranks"
-            yield _place(entry, "rdma"), cause, 'give one device for each rank, and "" for the rank itself'
+            yield (
+                _place(entry, "rdma") if host.rdma else entry.key,
+                cause,
+                'give one device for each rank, and "" for the rank itself',
+            )
     if entries and not workers:
         yield _place(entries[-1], "procs"), "every host has procs = 0, so no rank would run", "give one host a rank"
     if config.api and config.api.port == config.job.master_port:
@@ -108,6 +112,8 @@ def _on_kubernetes(tables: dict[str, Table]) -> Iterator[Conflict]:
         yield ("defaults", "workdir"), "workdir must be an absolute path on Kubernetes", 'for example: "/workspace"'
     if defaults.get("python", "").startswith("~"):
         yield ("defaults", "python"), "python cannot start with ~ on Kubernetes", "give its path in the image"
+    if tables.get("job", {}).get("script", "").startswith("~"):
+        yield ("job", "script"), "script cannot start with ~ on Kubernetes", "give its path in the image"
     if tables.get("torchrun", {}).get("rendezvous", "static") != "static":
         cause = "only the static rendezvous applies on Kubernetes"
         yield ("torchrun", "rendezvous"), cause, "remove it: a pod's index is its node rank"

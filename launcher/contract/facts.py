@@ -102,12 +102,9 @@ class Identity(NamedTuple):
     family: str  # linux, darwin or windows
     arch: str
     machine: str  # equal for hosts that share a loopback interface
-    hostname: str
-    user: str
     home: str
     library: str  # the folder that holds the shipped code
     state: str  # the folder that holds the run directories
-    clock: float
 
 
 class Survey(NamedTuple):

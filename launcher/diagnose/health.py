@@ -10,6 +10,7 @@ from launcher.contract.probes import Reach
 from launcher.diagnose.checks import differences
 from launcher.diagnose.paths import kept_off_the_local_network
 from launcher.plan.network import Site
+from launcher.plan.roles import gpus_of
 
 FULL_DISK, LOW_DISK = 50 * 10**6, 10**9
 LOW_SHM = 500 * 10**6
@@ -75,14 +76,14 @@ def _torch(site: Site, torch: Torch | None) -> Iterator[Finding]:
     elif torch and site.survey.gpus and not torch.cuda:
         message = f"it has GPUs, but torch {torch.version} is built without CUDA"
         yield _warning(message, "install a CUDA build of torch")
-    elif torch and site.survey.gpus and not torch.cuda_works and site.host.devices != ():
+    elif torch and gpus_of(site.host, site.survey.gpus) and not torch.cuda_works:
         remedy = f"update the driver to one for CUDA {torch.cuda}, or install a torch built for an older CUDA"
         yield _warning(f"torch {torch.version} cannot use its GPUs", remedy)
 
 
 def _gpus(site: Site, condition: Condition, job: str) -> Iterator[Finding]:
-    devices = site.host.devices
-    others = [each for each in condition.gpu_holders if each.job != job and (devices is None or each.gpu in devices)]
+    own = {gpu.number for gpu in gpus_of(site.host, site.survey.gpus)}
+    others = [each for each in condition.gpu_holders if each.job != job and each.gpu in own]
     for owner in dict.fromkeys(each.job for each in others):
         held = [each for each in others if each.job == owner]
         pids = list(dict.fromkeys(str(each.pid) for each in held))

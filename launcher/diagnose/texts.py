@@ -116,11 +116,11 @@ def missing_module(text: str) -> str | None:
 
 
 def missing_paths(text: str, workdir: str) -> list[str]:
-    """What an error says is not there, as paths from the workdir."""
+    """What an error says is not there, as paths from the workdir. Only a package's ends with a slash."""
     paths = [
-        (first or second).removeprefix(f"{workdir}/").removeprefix("./")
+        (first or second).removeprefix(f"{workdir}/").removeprefix("./").rstrip("/")
         for first, second in _MISSING_FILE.findall(text)
     ]
     if module := missing_module(text):
-        paths += [module.replace(".", "/") + ending for ending in (".py", "")]
+        paths += [module.replace(".", "/") + ending for ending in (".py", "/")]
     return paths

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-import socket
 import threading
-import time
 from typing import Any, Callable, NamedTuple, TypeVar, cast
 
 from launcher.contract.facts import Identity
@@ -59,10 +57,7 @@ class Session:
             family=system.family,
             arch=system.arch(),
             machine=system.machine_id(),
-            hostname=socket.gethostname(),
-            user=system.user(),
             home=os.path.expanduser("~"),
             library=self.library,
             state=self.state,
-            clock=time.time(),
         )

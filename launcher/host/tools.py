@@ -114,11 +114,11 @@ def job_python(
     return python._replace(path=path) if python and path else None, [path or given]
 
 
-def job_tool(system: System, word: str, workdir: str, env: Mapping[str, str], python: Python | None) -> str | None:
+def job_tool(system: System, word: str, workdir: str, env: Mapping[str, str], python: str | None) -> str | None:
     """What the first word of a command stands for, in a job with this Python."""
     if python and word in ("python", "python3"):
-        return python.path
-    return find_program(system, word, workdir, env, [os.path.dirname(python.path)] if python else [])
+        return python
+    return find_program(system, word, workdir, env, [os.path.dirname(python)] if python else [])
 
 
 def _answer(process: subprocess.Popen[bytes]) -> Python | None:

@@ -181,7 +181,9 @@ def _same(known: Known, status: os.stat_result | None) -> bool:
 def _same_mode(signature: str, status: os.stat_result) -> bool:
     if os.name == "nt" or signature.startswith(LINK):
         return True
-    return bool(int(signature[:3], 8) & 0o100) == bool(plain_mode(status.st_mode) & 0o100)
+    wanted, mode = int(signature[:3], 8), plain_mode(status.st_mode)
+    # The host's umask may make any file private, but one that is to be private must be.
+    return mode in (wanted, wanted & 0o700)
 
 
 def _write(path: str, flag: int, signature: str, data: memoryview) -> None:

@@ -41,7 +41,7 @@ class Kubectl:
     def __init__(self, cluster: Kubernetes) -> None:
         self._namespace = cluster.namespace
         options = {"context": cluster.context, "namespace": cluster.namespace}
-        self._options = [f"--{name}={value}" for name, value in options.items() if value]
+        self.options = [f"--{name}={value}" for name, value in options.items() if value]
 
     def run(self, *args: str, text: str = "", patience: float = _PATIENCE) -> str:
         try:
@@ -88,7 +88,7 @@ class Kubectl:
         program = shutil.which("kubectl")
         if not program:
             raise Refused(Finding("kubectl is not on PATH", "install it: https://kubernetes.io/docs/tasks/tools/"))
-        return [program, *self._options, *args]
+        return [program, *self.options, *args]
 
 
 def _unreachable(said: str) -> Unreachable:

@@ -1,12 +1,13 @@
 """Creating a job's objects, all or none, and removing them."""
 
 import contextlib
+import shlex
 import time
 from collections.abc import Sequence
 
 from launcher.contract.errors import Finding, Refused, Unreachable
 from launcher.kube.kubectl import Denied, Kubectl
-from launcher.kube.names import Object, selector
+from launcher.kube.names import Object, labels, secret_name, selector
 from launcher.kube.snapshot import unix_time
 
 _LAUNCH_TIME = 30.0
@@ -37,6 +38,14 @@ def create(kubectl: Kubectl, objects: Sequence[Object]) -> None:
         with contextlib.suppress(Refused):
             remove(kubectl, [job["metadata"]["name"]], job["spec"]["template"]["spec"]["terminationGracePeriodSeconds"])
         raise
+
+
+def secret_command(kubectl: Kubectl, name: str, variables: Sequence[str]) -> str:
+    """For a shell, and for those who apply the manifests themselves. With its labels, `stop` removes the Secret."""
+    program, secret = shlex.join(["kubectl", *kubectl.options]), secret_name(name)
+    literals = " ".join(f'--from-literal={variable}="${variable}"' for variable in variables)
+    marks = " ".join(map("=".join, labels(name).items()))
+    return f"{program} create secret generic {secret} {literals} && {program} label secret {secret} {marks}"
 
 
 def remove(kubectl: Kubectl, names: Sequence[str], grace: float) -> None:

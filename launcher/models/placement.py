@@ -10,6 +10,7 @@ from launcher.contract.errors import Refused
 from launcher.contract.facts import Identity, Memory, Survey
 from launcher.models.sizes import measure
 from launcher.plan.layers import Room, split_layers
+from launcher.plan.roles import gpus_of
 from launcher.serve.architectures import check_supported, longest_context
 
 # Without `max_context`, a model fits if it leaves room for this many tokens. It then gets as many as there is room for.
@@ -55,7 +56,7 @@ def place(
         if not all(host.layers for host in hosts):
             raise
         # Whoever sets every host's layers may know that the systems can free more than they report.
-        emptied = {name: s._replace(memory=Memory(s.memory.total, s.memory.total)) for name, s in surveys.items()}
+        emptied = {name: _emptied(survey) for name, survey in surveys.items()}
         split, overdrawn = replace(split_layers(sizes, _rooms(hosts, emptied, procs), least), cache_tokens=least), True
     shares = {}
     for name, engine in engines.items():
@@ -65,6 +66,11 @@ def place(
     context = min(longest, serve.max_context or longest, split.cache_tokens)
     cache_tokens = min(split.cache_tokens, context * serve.max_batch)
     return Placement(shares, tuple(map(len, split.layers)), dtype, context, cache_tokens, overdrawn)
+
+
+def _emptied(survey: Survey) -> Survey:
+    gpus = tuple(gpu._replace(memory=Memory(gpu.memory.total, gpu.memory.total)) for gpu in survey.gpus)
+    return survey._replace(memory=Memory(survey.memory.total, survey.memory.total), gpus=gpus)
 
 
 def _rooms(hosts: Sequence[Host], surveys: Mapping[str, Survey], procs: Mapping[str, int]) -> list[Room]:
@@ -83,9 +89,7 @@ def _rooms(hosts: Sequence[Host], surveys: Mapping[str, Survey], procs: Mapping[
 
 def _pool(host: Host, survey: Survey, rank: int) -> tuple[tuple[str, int | None], int]:
     """The memory that a rank loads into, and its size. Several ranks, and even hosts, may share one."""
-    gpus = survey.gpus
-    if host.devices is not None:
-        gpus = tuple(gpu for number in host.devices for gpu in gpus if gpu.number == number)
+    gpus = gpus_of(host, survey.gpus)
     cpu_build = survey.python and survey.python.packages.get("torch", "").endswith("+cpu")
     if gpus and not cpu_build and engine_of(host, survey.identity) == "torch" and not _apple_silicon(survey.identity):
         gpu = gpus[rank % len(gpus)]

@@ -69,6 +69,8 @@ def left_out(config: Config, path: str) -> bool:
     """Whether the project has this path, and a sync does not carry it."""
     if os.path.isabs(path) or ".." in Path(path).parts or not os.path.exists(config.project / path):
         return False
+    if path.endswith("/") and not any((config.project / path).glob("*.py")):  # as with the folder that wandb writes
+        return False
     try:
         return not take_manifest(config.project, config.sync).has(path)
     except Refused:

@@ -9,7 +9,6 @@ from launcher.contract import wording
 from launcher.contract.environments import Pythons
 from launcher.contract.errors import Finding, Refused
 from launcher.contract.events import Event, Lines, Note
-from launcher.contract.facts import Gpu
 from launcher.contract.status import Checkup, Measurement
 from launcher.diagnose.checks import Needs, has_torch
 from launcher.ops.context import Context
@@ -44,12 +43,9 @@ class _AllReduce(Workload):
         if unbuilt := tuple(site.name for site in sites if not has_torch(site)):
             raise Refused(Finding("the job's environment is not set up yet", "launch the job once", unbuilt))
         # NCCL takes memory on every GPU, and could push a running job over the edge.
-        busy = any(gpu.memory.available < IDLE_SHARE * gpu.memory.total for site in sites for gpu in _gpus(site))
+        gpus = [gpu for site in sites for gpu in roles.gpus_of(site.host, site.survey.gpus)]
+        busy = any(gpu.memory.available < IDLE_SHARE * gpu.memory.total for gpu in gpus)
         return {site.name: ("launcher.host.programs.collective", *["--cpu"] * busy) for site in sites}
-
-
-def _gpus(site: Site) -> list[Gpu]:
-    return [gpu for gpu in site.survey.gpus if site.host.devices is None or gpu.number in site.host.devices]
 
 
 def check_collective(context: Context) -> Checkup:

@@ -1,7 +1,7 @@
 """The verbs, on Kubernetes."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -15,7 +15,7 @@ from launcher.kube.doctor import examine
 from launcher.kube.follow import follow as follow_job
 from launcher.kube.kubectl import Kubectl
 from launcher.kube.logs import Line, Streams, chosen, gathered, in_order, read
-from launcher.kube.names import Object, object_name, secret_name, smoke_name
+from launcher.kube.names import Object, object_name, smoke_name
 from launcher.kube.smoke import smoke_test
 from launcher.kube.snapshot import Pod, Snapshot, take_snapshot
 from launcher.kube.status import describe
@@ -35,8 +35,7 @@ class KubeBackend:
         settings = manifests.pod_settings(self._config, self._cluster, self._name, shipped=False)
         rendered = self._render(ship=True)
         if secrets := self._config.job.secrets:
-            literals = " ".join(f'--from-literal={name}="${name}"' for name in secrets)
-            remedy = f"before `kubectl apply`: kubectl create secret generic {secret_name(self._name)} {literals}"
+            remedy = f"before `kubectl apply`: {objects.secret_command(self._kubectl, self._name, secrets)}"
             self._listener(Finding("the manifests leave out the Secret", remedy, severity="warning"))
         hosts = {index: settings.host(index) for index in range(settings.nodes)}
         return {
@@ -69,7 +68,7 @@ class KubeBackend:
 
     def watch(self, *, until_up: bool = False) -> RunStatus:
         watch = self._interrupted = Watch(self._kubectl, self._listener)
-        is_up = self._healthy if self._config.api else watch.settled
+        is_up = self._awaiting_api(watch, self._config.api) if self._config.api else watch.settled
         try:
             first = self._snapshot()
             last = first and watch.run(first, lambda snapshot: until_up and is_up(snapshot))
@@ -187,6 +186,20 @@ class KubeBackend:
             return None
         return f"/api/v1/namespaces/{pod.data['metadata']['namespace']}/pods/{pod.name}:{self._config.api.port}/proxy"
 
+    def _awaiting_api(self, watch: Watch, api: Api) -> Callable[[Snapshot], bool]:
+        said = False
+
+        def is_up(snapshot: Snapshot) -> bool:
+            nonlocal said
+            healthy = self._healthy(snapshot)
+            if not healthy and not said and watch.settled(snapshot):
+                said = True
+                advice = "the server must listen on all addresses, not only on loopback"
+                self._listener(Note(f"waiting for {api.health} on port {api.port} of pod 0; {advice}"))
+            return healthy
+
+        return is_up
+
     def _healthy(self, snapshot: Snapshot) -> bool:
         if not (self._config.api and (path := self._api_path(snapshot))):
             return False
@@ -199,9 +212,9 @@ class KubeBackend:
         return True
 
     def _test_api(self, api: Api) -> Checkup:
-        from launcher.ops.apicheck import check_api
+        from launcher.ops.apicheck import check_api, not_running
 
         if not (path := self._api_path(self._snapshot())):
-            return Checkup((Finding(f"{self._config.job.name} is not running", "start it with `ddpctl start`"),))
+            return Checkup((not_running(self._config.job.name),))
         with self._kubectl.proxy(path) as url:
             return check_api(url, health=api.health)

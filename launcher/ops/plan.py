@@ -11,6 +11,7 @@ from launcher.ops.workload import Workload
 
 def plan(context: Context, workload: Workload) -> dict[str, Any]:
     try:
+        workload.secrets(context)
         plans = prepare(context, workload, Options(dry=True))
     finally:
         context.fleet.disconnect()

@@ -40,7 +40,7 @@ class _Receiver:
         self._context, self._task, self._files = context, f"pulling from {host}", files
         self._open: BinaryIO | None = None
         self.total = sum(file.size for file, _ in files)
-        self._done = 0
+        self.files = self.bytes = 0
 
     def take(self, index: int, block: bytes) -> None:
         file, target = self._files[index]
@@ -49,13 +49,14 @@ class _Receiver:
             self._open = target.with_name(f".ddpctl-{os.urandom(4).hex()}").open("xb")
         if block:
             self._open.write(block)
-            self._done += len(block)
-            self._context.listener(Progress(self._task, self._done, self.total))
+            self.bytes += len(block)
+            self._context.listener(Progress(self._task, self.bytes, self.total))
             return
         self._open.close()
         os.chmod(self._open.name, plain_mode(file.mode))
         os.utime(self._open.name, ns=(file.modified, file.modified))
         os.replace(self._open.name, target)
+        self.files += 1
         self._open = None
 
     def close(self) -> None:
@@ -85,7 +86,7 @@ def pull(context: Context, path: str, to: Path | None) -> list[Pulled]:
             raise Refused(Finding(message, "choose another folder with --to", (host.name,))) from None
         finally:
             receiver.close()
-        return Pulled(host.name, str(folder), len(files), len(new), receiver.total)
+        return Pulled(host.name, str(folder), len(files) - len(new) + receiver.files, receiver.files, receiver.bytes)
 
     results = context.fleet.attempt(from_host, roles.workers(context.config)).values()
     pulled = [result for result in results if isinstance(result, Pulled) and result.files]

@@ -87,7 +87,7 @@ def evict_strangers(context: Context, site: Site) -> Site:
     """For --force."""
     ports = dict(site.survey.ports)
     for purpose, port in site.survey.ports.items():
-        if not port.free and port.holder and port.holder.process:
+        if not port.free and not port.job and port.holder and port.holder.process:
             ports[purpose] = from_data(Port, context.fleet.agent(site.host).call("survey.evict", port=port.number))
             if ports[purpose].free:
                 who = f"pid {port.holder.process.pid} ({port.holder.command})"

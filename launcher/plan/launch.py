@@ -79,6 +79,8 @@ def _plan_host(
     survey, link = facts.surveys[host.name], facts.network[host.name]
     run_dir = f"{survey.job_dir}/runs/{run.run}"
     env = variables.for_host(host, survey, link)
+    if config.serve:  # the layers were shared out by nvidia-smi's numbers
+        env.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     neighbours = [name for name, other in facts.surveys.items() if other.identity.machine == survey.identity.machine]
     processes = []
     if config.torchrun and run.rendezvous and "rendezvous" in survey.ports and (facts.etcd or not ranks):

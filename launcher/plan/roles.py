@@ -1,6 +1,9 @@
 """What each host is for, and what to ask it, before any fact is known."""
 
+from collections.abc import Sequence
+
 from launcher.config.model import Config, Host
+from launcher.contract.facts import Gpu
 
 DEFAULT_MASTER_PORT = 29501
 RENDEZVOUS_PORT = 29400
@@ -45,9 +48,23 @@ def workdir(config: Config, host: Host) -> str:
 
 def stated_gpus(host: Host) -> int | None:
     """How many the hosts file gives it. None where it gets all that it has."""
+    names = _gpu_names(host)
+    return None if names is None else len(names)
+
+
+def gpus_of(host: Host, present: Sequence[Gpu]) -> list[Gpu]:
+    """Those that its ranks see, in their order. All of them where a name tells us nothing, as a MIG instance's does."""
+    names = _gpu_names(host)
+    if names is None:
+        return list(present)
+    found = [gpu for name in names for gpu in present if name == str(gpu.number) or gpu.uuid.startswith(name)]
+    return found if len(found) == len(names) else list(present)
+
+
+def _gpu_names(host: Host) -> list[str] | None:
     if (visible := host.env.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return sum(name.strip() not in ("", "-1") for name in visible.split(","))
-    return None if host.devices is None else len(host.devices)
+        return [name for name in map(str.strip, visible.split(",")) if name not in ("", "-1")]
+    return None if host.devices is None else list(map(str, host.devices))
 
 
 def stated_procs(host: Host) -> int | None:

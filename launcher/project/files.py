@@ -49,8 +49,13 @@ def unreadable(error: OSError) -> Refused:
 
 
 def _walk(project: Path, folder: str, ignores: Ignores, settings: Settings, ignored: bool) -> Iterator[File]:
-    with os.scandir(project / folder) as listing:
-        entries = {entry.name: entry for entry in listing}
+    try:
+        with os.scandir(project / folder) as listing:
+            entries = {entry.name: entry for entry in listing}
+    except PermissionError:
+        if ignored:  # it is walked only in case an `include` matches below it
+            return
+        raise
     if folder and _is_environment(project / folder, entries):
         return
     if ".gitignore" in entries and entries[".gitignore"].is_file():

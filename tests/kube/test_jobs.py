@@ -215,3 +215,22 @@ def test_a_job_with_an_api_is_up_when_healthy_and_test_reaches_it(kube, job):
     kube.ddpctl("start", "--nodes", "1", "--replace", cwd=project, check=True)
     assert earlier not in names(kube, "pods")
     kube.ddpctl("stop", cwd=project, check=True)
+
+
+def test_the_command_that_plan_prints_makes_a_secret_that_stop_removes(kube, job):
+    kube.kubectl("create", "namespace", "training")
+    project = job(cluster='namespace = "training"', rest='secrets = ["TOKEN"]')
+    command = kube.ddpctl("plan", cwd=project, check=True).stderr.partition("`kubectl apply`: ")[2]
+    kube.cluster.run("sh", "-c", command, env={**kube.env, "TOKEN": "a b"}, check=True)
+    assert [secret["data"] for secret in kube.get("secrets", "--namespace=training")] == [{"TOKEN": "YSBi"}]
+    kube.ddpctl("stop", cwd=project, check=True)
+    assert not kube.get("secrets", "--namespace=training")
+
+
+def test_start_says_what_it_waits_for_when_the_api_does_not_answer(kube, job):
+    project = job("import time; time.sleep(600)", rest="[api]")
+    with kube.popen("start", "--nodes", "1", cwd=project) as start:
+        try:
+            assert any("waiting for /health on port 8100 of pod 0" in line for line in start.stderr)
+        finally:
+            kube.ddpctl("stop", cwd=project, check=True)

@@ -30,7 +30,9 @@ class Facts(NamedTuple):
 
 
 def facts(machine, free, gpus=(), family="linux"):
-    cards = tuple(Gpu(number, "card", Memory(size * GB, size * GB)) for number, size in enumerate(gpus))
+    cards = tuple(
+        Gpu(number, "card", Memory(80 * GB, size * GB), f"GPU-{number}abc") for number, size in enumerate(gpus)
+    )
     return Facts(SimpleNamespace(machine=machine, family=family, arch="arm64"), Memory(16 * GB, free * GB), cards)
 
 
@@ -60,8 +62,12 @@ def test_hosts_on_one_machine_share_its_memory():
         placed(facts("1", 10), facts("1", 10))
 
 
-def test_each_rank_counts_the_memory_of_its_own_gpu():
-    placement = placed(facts("1", 1, gpus=[80, 10, 20]), facts("2", 1, gpus=[30]), (2, 1), ({"devices": (1, 2)}, {}))
+@pytest.mark.parametrize(
+    "choice",
+    [{"devices": (1, 2)}, *({"env": {"CUDA_VISIBLE_DEVICES": names}} for names in ("1, 2", "GPU-1a,GPU-2abc"))],
+)
+def test_each_rank_counts_the_memory_of_its_own_gpu(choice):
+    placement = placed(facts("1", 1, gpus=[80, 10, 20]), facts("2", 1, gpus=[30]), (2, 1), (choice, {}))
     assert placement.split == (2, 4, 6)
     assert placement.shares["a"].layers == range(6)
 
@@ -69,5 +75,6 @@ def test_each_rank_counts_the_memory_of_its_own_gpu():
 def test_set_layers_may_exceed_the_free_memory_but_not_the_whole():
     pinned = ({"layers": 9}, {"layers": 3})
     assert placed(facts("1", 4), facts("2", 4), settings=pinned).overdrawn
+    assert placed(facts("1", 4, gpus=[4]), facts("2", 4, gpus=[4]), settings=pinned).overdrawn
     with pytest.raises(Refused, match=r"has 16\.0 GB"):
         placed(facts("1", 4), facts("2", 4), settings=pinned, dtype="float32")

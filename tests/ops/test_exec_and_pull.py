@@ -1,11 +1,14 @@
 import os
 import signal
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from launcher import Refused
 from launcher.config.model import Host
+from launcher.host.calls.pull import send
 from launcher.ops.pull import _place
 from tests.support.waiting import wait_until
 
@@ -102,3 +105,29 @@ def test_no_name_from_a_host_lands_outside_its_folder(tmp_path, name):
 
     with pytest.raises(Refused, match="would land outside"):
         _place(tmp_path.resolve() / "host", name, Host("host", "host"))
+
+
+def test_matches_outside_the_workdir_keep_the_folders_that_tell_them_apart(cluster, project):
+    cluster.on(1, "for n in 1 2; do mkdir -p scratch/run$n; echo $n > scratch/run$n/model.pt; done")
+
+    ddpctl(cluster, project, "pull", "~/scratch/run*/model.pt", check=True)
+
+    assert [(project / f"pulled/node1/run{n}/model.pt").read_text() for n in (1, 2)] == ["1\n", "2\n"]
+
+
+def test_a_local_host_does_not_pull_what_was_pulled(cluster):
+    project = cluster.project({"result": ""})
+    for _ in range(2):
+        cluster.ddpctl("pull", "-H", "local", "*", cwd=project, check=True)
+
+    assert os.listdir(project / "pulled/local") == ["result"]
+
+
+def test_a_file_that_goes_before_its_turn_is_passed_over(tmp_path):
+    (tmp_path / "new").write_text("weights")
+    sent = []
+    session = SimpleNamespace(closing=threading.Event(), emit=lambda *item: sent.append(item))
+
+    send(session, [str(tmp_path / "old"), str(tmp_path / "new")])
+
+    assert sent == [(1, b"weights"), (1,)]

@@ -92,3 +92,23 @@ def test_two_jobs_get_two_ports_even_if_the_first_has_not_opened_its_own(cluster
             assert f"belongs to the running job {slow.name}" in json.loads(pinned.stdout)["findings"][0]["message"]
         finally:
             cluster.ddpctl("stop", cwd=slow, check=True)
+
+
+def test_force_spares_another_live_job(cluster):
+    first = job(cluster, STAY, "master_port = 29780")
+    cluster.ddpctl("start", cwd=first, check=True)
+    try:
+        refused = cluster.ddpctl("run", "--force", cwd=job(cluster, REPORT, "master_port = 29780"))
+        assert f"belongs to the running job {first.name}" in refused.stderr
+        assert cluster.ddpctl("status", "--json", cwd=first).json()["state"] == "running"
+    finally:
+        cluster.ddpctl("stop", cwd=first, check=True)
+
+
+def test_a_run_whose_supervisor_never_began_keeps_no_port(cluster):
+    project = job(cluster, REPORT, "master_port = 29781")
+    cluster.ddpctl("run", cwd=project, check=True)
+    wait_until(lambda: not cluster.processes(1), "the supervisor to end")
+    cluster.on(1, f"rm .ddpctl/jobs/{project.name}/node1/runs/*/events.jsonl")
+
+    assert ports(cluster.ddpctl("run", cwd=project)) == {"29781"}

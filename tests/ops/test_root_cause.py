@@ -91,3 +91,11 @@ def test_the_first_failure_is_found_though_its_hosts_clock_is_an_hour_ahead(make
 def test_a_file_that_the_sync_left_out_is_pointed_out(cluster):
     _, result = run(cluster, "open('data/x.csv')", files={".gitignore": "data/\n", "data/x.csv": "1"})
     assert 'add "data/x.csv" to [sync] include' in result.json()["cause"]["remedy"], result
+
+
+@pytest.mark.parametrize(
+    ("file", "remedy"), [("code.py", 'add "extra/" to [sync] include'), ("run.log", "install extra")]
+)
+def test_a_folder_that_the_sync_left_out_explains_a_missing_module_only_if_it_holds_code(cluster, file, remedy):
+    _, result = run(cluster, "import extra", files={".gitignore": "extra/\n", f"extra/{file}": ""})
+    assert remedy in result.json()["cause"]["remedy"], result

@@ -97,3 +97,20 @@ def test_a_data_sized_tree_is_refused_with_its_big_files_and_the_setting(tmp_pat
     assert "Biggest: data/train.bin (3.0 GB), images/ (1.0 GB)\n" in str(refusal.value)
     assert "max_size" in str(refusal.value)
     assert len(names(tmp_path, max_size=5 * 10**9)) == 102
+
+
+def test_an_unreadable_folder_is_a_problem_only_if_it_is_to_be_sent(tmp_path, monkeypatch):
+    (tmp_path / "volume").mkdir()
+    (tmp_path / ".env").touch()
+    scandir = os.scandir
+
+    def without_root(path):
+        if path.name == "volume":
+            raise PermissionError(13, "Permission denied", str(path))
+        return scandir(path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", without_root)
+        assert [file.name for file in scan(tmp_path, Sync(exclude=("volume/",), include=(".env",)))] == [".env"]
+        with pytest.raises(Refused, match="cannot read"):
+            scan(tmp_path, Sync())

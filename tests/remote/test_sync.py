@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+import textwrap
 
 import pytest
 
@@ -80,7 +81,9 @@ def test_run_bits_privacy_symlinks_and_odd_names_are_kept(pair):
     assert os.access(pair.workdir / "tool.sh", os.X_OK)
     assert (pair.workdir / ".env").stat().st_mode & 0o077 == 0
     (pair.project / "tool.sh").chmod(0o644)
+    (pair.project / odd).chmod(0o600)
     pair.sync()
+    assert (pair.workdir / odd).stat().st_mode & 0o077 == 0
     assert not (pair.workdir / "tool.sh").stat().st_mode & 0o111
 
 
@@ -182,11 +185,13 @@ def test_many_files_sync_and_then_need_nothing(pair):
     assert pair.progress == []
 
 
-def test_code_under_a_live_run_of_another_job_is_not_changed(cluster):
+@pytest.mark.parametrize("options", [[], ["--no-sync"]])
+def test_code_under_a_live_run_of_another_job_is_not_changed(cluster, options):
+    cluster.on(1, "rm -rf common; mkdir common; cat > common/job.py", input=textwrap.dedent(STAY))
     hosts = cluster.hosts_file('workdir = "common"\n[job]\nscript = "job.py"', hosts=["node1"])
     first = cluster.project({"job.py": STAY, "hosts.toml": hosts})
     second = cluster.project({"job.py": "print('other')", "hosts.toml": hosts})
-    cluster.ddpctl("start", cwd=first, check=True)
+    cluster.ddpctl("start", *options, cwd=first, check=True)
     try:
         refused = cluster.ddpctl("run", cwd=second)
     finally:

@@ -21,7 +21,7 @@ def survey(config, host, address, *, gpus=0, family="linux", machine=None):
     procs = max(gpus, 1) if roles.stated_procs(host) is None else roles.stated_procs(host)
     ports = {**roles.ports(config, host)[0], **{f"ring{index}": 30100 + index for index in range(procs)}}
     return Survey(
-        identity=Identity(family, "x86_64", machine or host.name, host.name, "ml", home, f"{home}/lib", home, 0.0),
+        identity=Identity(family, "x86_64", machine or host.name, home, f"{home}/lib", home),
         workdir=f"{home}/work",
         job_dir=f"{home}/job",
         interfaces=(Interface("eth0", (Address(address, 24),)),),

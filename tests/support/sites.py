@@ -8,7 +8,7 @@ from launcher.plan.network import Site
 def site(name, number, family="linux", *, facts=None, **settings):
     """At 10.0.0.`number`. `facts` replace those of the survey, and `settings` are the host's."""
     survey = Survey(
-        identity=Identity(family, "arm64", f"machine{number}", name, "ml", "/home/ml", "/lib", "/state", 0.0),
+        identity=Identity(family, "arm64", f"machine{number}", "/home/ml", "/lib", "/state"),
         workdir="/home/ml/job",
         job_dir="/state/job",
         interfaces=(Interface("en0", (Address(f"10.0.0.{number}", 24),)),),

@@ -124,7 +124,7 @@ class _Provisioner:
     def _set_up(self, built: str | None) -> None:
         recipe, system, workdir = self._recipe, self._system, self._workdir
         python = tools.job_python(system, workdir, self._env, built or recipe.python, recipe.preferred, recipe.needs)[0]
-        program = tools.job_tool(system, recipe.setup[0], workdir, self._env, python)
+        program = tools.job_tool(system, recipe.setup[0], workdir, self._env, python.path if python else None)
         if program is None:
             remedy = "install it there, or give its absolute path in `setup`"
             raise Refused(Finding(f"setup: {recipe.setup[0]} is not on PATH, nor in any usual place", remedy))

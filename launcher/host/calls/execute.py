@@ -33,7 +33,7 @@ def run(
     system, folder = session.system, session.folder(workdir)
     first = [os.path.dirname(python)] if python else []
     full = compose({**env, **secrets}, first)
-    program = python if python and argv[0] == "python" else tools.find_program(system, argv[0], folder, full, first)
+    program = tools.job_tool(system, argv[0], folder, full, python)
     if program is None or not tools.is_runnable(program):
         remedy = "for shell syntax, run `ddpctl exec -- sh -c '...'`" if " " in argv[0] else "check its name"
         raise Refused(Finding(f"there is no program {argv[0]}", remedy))

@@ -36,6 +36,10 @@ def claim(session: Session, job: str, host: str, wait: float) -> Claim:
     leftovers, survivors = end_leftovers(folder) if runs else (0, [])
     if survivors:
         raise Refused(outlived(survivors))
+    for run in runs:
+        # Its supervisor never began. Under our claim it would pass for one that is about to, and keep its ports.
+        if not os.path.exists(run.journal) and not run.alive():
+            run.remove()
     live = tuple(run.name for run in runs if run.alive() and not read_history(run).ended)
     return Claim(True, live, run_number(runs[-1].name) if runs else 0, leftovers)
 

@@ -9,6 +9,7 @@ import zlib
 
 from launcher.contract.errors import DdpctlError, Finding, Refused
 from launcher.contract.sync import Difference
+from launcher.host.journal import read_history
 from launcher.host.rundir import JobDir, in_use_lock, take_lock
 from launcher.host.session import Session
 from launcher.host.workdir import Workdir
@@ -86,15 +87,23 @@ def _lock(session: Session, path: str) -> Workdir:
 
 
 def _refuse_if_in_use(session: Session, path: str, names: list[str]) -> None:
+    """The lock tells of any user's job, but one that began before the folder's first sync has none."""
     descriptor = take_lock(session.system, in_use_lock(path), 1)
     if descriptor is not None:
         session.holding("sync").callback(os.close, descriptor)
-        return
-    user = "another job"
+    job = _job_in(session, path)
+    if job or descriptor is None:
+        user = f"the job {job}" if job else "another job"
+        message = f"{user} is running in {path}, where the sync would change {names[0]}"
+        raise Refused(Finding(message, "stop that job, give this one its own `workdir`, or pass --no-sync"))
+
+
+def _job_in(session: Session, path: str) -> str | None:
     for job in JobDir.all(session.system, session.state):
         with contextlib.suppress(OSError, ValueError, DdpctlError):
-            for plan in (run.plan() for run in job.live()):
-                if os.path.realpath(plan.host.workdir) == os.path.realpath(path):
-                    user = f"the job {plan.run.job}"
-    message = f"{user} is running in {path}, where the sync would change {names[0]}"
-    raise Refused(Finding(message, "stop that job, give this one its own `workdir`, or pass --no-sync"))
+            run = job.find(None)
+            if run and run.alive() and not read_history(run).ended:
+                plan = run.plan()
+                if os.path.realpath(plan.host.workdir) == os.path.realpath(path) and plan.run.procs[plan.host.name]:
+                    return plan.run.job
+    return None

@@ -6,7 +6,7 @@ import time
 from datetime import timedelta
 
 RESULT = "all-reduce "
-_FLOATS = 4 * 2**20
+_FLOATS = 2**21
 
 
 def all_reduce(backend: str) -> None:
