@@ -19,7 +19,7 @@ from tests.support.lab import CHECKOUT
 WIDTH = 100
 WORDS = ["run", "-H", "node1,node2,node3", "train.py"]
 SCRIPT = """
-    import sys
+    import time
     import torch
     import torch.distributed as dist
 
@@ -34,13 +34,15 @@ SCRIPT = """
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
     rows = torch.randn(14, 4)[dist.get_rank() :: dist.get_world_size()]
     for number in range(3):
-        print(f"step {number}  loss {step(model, rows[2 * number : 2 * number + 2]):.4f}")
+        batch = rows[2 * number : 2 * number + 2]
+        print(f"step {number}  loss {step(model, batch):.4f}")
+        time.sleep(0.3)
 """
 
 
 def record() -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
-        cluster = LabCluster(Path(folder), 3)
+        cluster = LabCluster(Path(folder), 3, resolvable=True)
         try:
             project = cluster.project({"train.py": SCRIPT}, name="resnet")
             program, *arguments = cluster.command(sys.executable, "-m", "launcher", *WORDS)
@@ -50,7 +52,8 @@ def record() -> list[str]:
         finally:
             cluster.down()
     # Of a line that was redrawn, as a progress bar is, only the last state stays on the screen.
-    return [re.split(r"\r|\x1b\[2K", line)[-1] for line in shown.split("\r\n") if "━" not in line]
+    lines = (re.split(r"\r|\x1b\[2K", line)[-1] for line in shown.split("\r\n"))
+    return [line for line in lines if "━" not in line]
 
 
 def main() -> None:

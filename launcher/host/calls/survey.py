@@ -74,11 +74,8 @@ def _programs(
     python, searched = tools.job_python(session.system, workdir, env, asked.python, asked.preferred, asked.needs)
     if asked.pending and python is None and asked.python:
         python = Python(searched[0], "", {})
-    tool = (
-        tools.job_tool(session.system, asked.command, workdir, env, python.path if python else None)
-        if asked.command
-        else None
-    )
+    path = python.path if python else None
+    tool = tools.job_tool(session.system, asked.command, workdir, env, path) if asked.command else None
     if asked.pending and asked.command and tool is None:
-        tool = os.path.join(os.path.dirname(python.path) if python else "", asked.command)
+        tool = os.path.join(os.path.dirname(path or ""), asked.command)
     return python, searched, tool
