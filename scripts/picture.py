@@ -19,7 +19,8 @@ from tests.support.lab import CHECKOUT
 WIDTH = 100
 WORDS = ["run", "-H", "node1,node2,node3", "train.py"]
 SCRIPT = """
-    import time
+    import os, time
+    os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # or each rank warns that the lab has no DNS
     import torch
     import torch.distributed as dist
 
@@ -42,7 +43,7 @@ SCRIPT = """
 
 def record() -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
-        cluster = LabCluster(Path(folder), 3, resolvable=True)
+        cluster = LabCluster(Path(folder), 3)
         try:
             project = cluster.project({"train.py": SCRIPT}, name="resnet")
             program, *arguments = cluster.command(sys.executable, "-m", "launcher", *WORDS)
