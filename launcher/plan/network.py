@@ -107,7 +107,8 @@ def on_one_machine(config: Config, sites: Sequence[Site]) -> Network | None:
     """The network that needs no proof, if there is one."""
     if len({site.survey.identity.machine for site in sites}) > 1:
         return None
-    if config.torchrun and config.torchrun.min_hosts and sites[0].addresses:  # other machines may join later
+    # Other machines may join an elastic job later. One that is only tried out on the controller stays off the network.
+    if config.torchrun and config.torchrun.min_hosts and sites[0].addresses and not sites[0].host.local:
         return None
     if not any(site.host.address or site.host.network for site in sites):
         loopback = sites[0].interface_of("127.0.0.1")
