@@ -1,3 +1,4 @@
+import gc
 import json
 
 import pytest
@@ -29,12 +30,17 @@ def test_a_quantised_model_split_gives_what_it_gives_whole(architecture, bits, t
 def test_a_stage_computes_with_nothing_but_its_own_weights(tmp_path):
     import mlx.core as mx
 
+    def held():
+        gc.collect()  # or the models of earlier tests may go between the two readings
+        mx.synchronize()
+        return mx.get_active_memory()
+
     whole = tiny_model("llama", tmp_path, vocab_size=20000, intermediate_size=4096)
-    expected, before = torch_logits(whole), mx.get_active_memory()
+    expected, before = torch_logits(whole), held()
     stages = pipeline(tmp_path, ("torch", 2), ("mlx", 1), ("torch", 2))
     assert worst_error(stages, expected) < 3e-4
     layer = sum(parameter.nbytes for parameter in whole.model.layers[2].parameters())
-    assert layer <= mx.get_active_memory() - before < 1.2 * layer
+    assert layer <= held() - before < 1.2 * layer
     assert stages[1].sequences == 0
 
 
