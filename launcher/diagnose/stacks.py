@@ -1,5 +1,6 @@
 """Grouping ranks by where they stand."""
 
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 
@@ -8,6 +9,8 @@ from launcher.diagnose.texts import remedy_for
 from launcher.diagnose.tracebacks import stack_frames
 
 _THREAD = re.compile(r"^(?:Current thread|Thread) 0x.*$", re.MULTILINE)
+# A rank that is asked in both ways may be running the answer to one when the other looks.
+_OUR_HANDLER = re.compile(r'host[/\\]hook[/\\]sitecustomize\.py", line \d+ in report$')
 _WAITING = re.compile(r"torch[/\\](distributed|autograd|cuda|nn[/\\]parallel)[/\\]")
 
 
@@ -42,4 +45,4 @@ def _usualness(group: StackGroup) -> tuple[bool, int]:
 def _main_thread(dump: str, workdir: str) -> str:
     # faulthandler lists the newest thread first. It may have been asked more than once.
     frames = stack_frames(_THREAD.split(dump)[-1], workdir)
-    return "\n".join(frames) or dump.strip()
+    return "\n".join(itertools.takewhile(lambda frame: not _OUR_HANDLER.search(frame), frames)) or dump.strip()

@@ -138,10 +138,10 @@ class ProcessChannel:
             self._last_errors = self._errors(1 << 15)
             self._remove_errors()
 
-    def _errors(self, limit: int) -> bytes:
+    def _errors(self, limit: int, *, last: bool = True) -> bytes:
         try:
             with open(self._errors_path, "rb") as file:
-                file.seek(max(0, os.fstat(file.fileno()).st_size - limit))
+                file.seek(max(0, os.fstat(file.fileno()).st_size - limit) if last else 0)
                 return file.read(limit)
         except OSError:
             return self._last_errors[-limit:]

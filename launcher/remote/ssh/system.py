@@ -32,10 +32,11 @@ _IF_KNOWN = {"remotecommand": "none", "sessiontype": "default", "stdinnull": "no
 
 class SshChannel(ProcessChannel):
     def error_text(self, limit: int = 8192) -> str:
-        return _CHATTER.sub("", self.log())[-limit:].replace("\r\n", "\n")
+        return _CHATTER.sub("", super().error_text(LOG_LIMIT))[-limit:].replace("\r\n", "\n")
 
     def log(self) -> str:
-        return super().error_text(LOG_LIMIT)
+        """From its start, since the command's own stderr follows in the same file and may be a flood."""
+        return self._errors(LOG_LIMIT, last=False).decode(errors="replace")
 
 
 class SystemSsh:
