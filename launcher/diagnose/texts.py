@@ -4,6 +4,11 @@ import re
 
 _REMEDIES: tuple[tuple[tuple[str, ...], str], ...] = (
     (
+        ("terminate called without an active exception",),
+        "if the script had finished, a Gloo thread outlived Python: import torch.distributed.nn before "
+        "init_process_group, and end with destroy_process_group",
+    ),
+    (
         ("Unable to find address for:",),
         "that host has no such interface: remove GLOO_SOCKET_IFNAME from the script and the hosts file",
     ),

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # if DDP imports it later, it keeps the group alive, and Gloo may abort at exit
 from torch.nn.parallel import DistributedDataParallel
 
 

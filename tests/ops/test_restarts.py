@@ -16,7 +16,7 @@ def test_the_example_resumes_to_the_weights_of_an_undisturbed_run_on_hosts_with_
 
     # On the example's own two local hosts.
     calm = cluster.ddpctl("run", "--python", cluster.python, "train.py", cwd=project, check=True)
-    assert "attempt 1" not in calm.stdout
+    assert "attempt 1" not in calm.stdout, calm
     weights = [re.findall(r"final weights: (\w+)", result.stdout) for result in (disturbed, calm)]
     assert weights[0] == weights[1] != []
 
