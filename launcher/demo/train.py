@@ -4,7 +4,6 @@ import argparse
 
 import torch
 import torch.distributed as dist
-import torch.distributed.nn  # if DDP imports it later, it keeps the group alive, and Gloo may abort at exit
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 

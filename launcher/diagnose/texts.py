@@ -5,8 +5,7 @@ import re
 _REMEDIES: tuple[tuple[tuple[str, ...], str], ...] = (
     (
         ("terminate called without an active exception",),
-        "if the script had finished, a Gloo thread outlived Python: import torch.distributed.nn before "
-        "init_process_group, and end with destroy_process_group",
+        "if the script had finished, a Gloo thread was still busy: end with dist.barrier() and a short sleep",
     ),
     (
         ("Unable to find address for:",),

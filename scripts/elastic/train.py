@@ -11,7 +11,6 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-import torch.distributed.nn  # if DDP imports it later, it keeps the group alive, and Gloo may abort at exit
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -60,6 +59,8 @@ def main():
             save(model, step, checkpoint)
         if step % 10 == 0 and rank == 0:
             print(f"step {step} on {world} ranks: loss {loss.item():.4f}")
+    dist.barrier()
+    time.sleep(0.5)  # torch aborts if a Gloo thread is still busy when Python exits
     dist.destroy_process_group()
 
 

@@ -7,11 +7,11 @@ step and rank, so a job that resumes sees the same data as one that was never di
 import argparse
 import hashlib
 import os
+import time
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-import torch.distributed.nn  # if DDP imports it later, it keeps the group alive, and Gloo may abort at exit
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -75,6 +75,8 @@ def main():
         CHECKPOINT.unlink(missing_ok=True)  # the next run starts afresh
         numbers = repr([parameter.tolist() for parameter in model.parameters()])
         print(f"final weights: {hashlib.sha256(numbers.encode()).hexdigest()[:16]}")
+    dist.barrier()
+    time.sleep(0.5)  # torch aborts if a Gloo thread is still busy when Python exits
     dist.destroy_process_group()
 
 
