@@ -16,10 +16,11 @@ from launcher.remote.ssh.settings import LOGIN_TIMEOUT, Settings, has_own_askpas
 from launcher.remote.ssh.target import Target
 
 # ssh shows its progress only in its debug log. The second forms are those of a ControlMaster's client.
-_GREETED = re.compile(r"^debug1: Remote protocol version", re.MULTILINE)
-_STARTED = re.compile(r"^debug1: (Sending command|mux_client_request_session: master session id)", re.MULTILINE)
+# The log shares stderr with the command and any proxy, so its lines may begin in the middle of theirs.
+_GREETED = re.compile(r"debug1: Remote protocol version")
+_STARTED = re.compile(r"debug1: (Sending command|mux_client_request_session: master session id)")
 _CHATTER = re.compile(
-    r"^(debug\d: |OpenSSH_|Authenticated (to|using) |Transferred: |Bytes per second: |Killed by signal ).*\n?",
+    r"(debug\d: |Killed by signal |^(OpenSSH_|Authenticated (to|using) |Transferred: |Bytes per second: )).*\n?",
     re.MULTILINE,
 )
 LOG_LIMIT = 1 << 20

@@ -37,6 +37,13 @@ def test_a_missing_command_shows_only_the_shells_message(site, carrier):
     assert "no-such-program" in line
 
 
+def test_an_unfinished_line_of_stderr_has_none_of_sshs_log_in_it(site, carrier):
+    site.host("a")
+    channel = site.dialer.open("a", "a", "printf 'no room' >&2")
+    assert site.output(channel) == b""
+    assert channel.error_text() == "no room"
+
+
 def test_close_ends_a_blocked_read_and_a_blocked_write(site, carrier):
     server = site.host("a")
     channel = site.dialer.open("a", "a", "echo up; until [ -e go ]; do sleep 0.1; done")
