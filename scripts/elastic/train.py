@@ -60,7 +60,6 @@ def main():
         if step % 10 == 0 and rank == 0:
             print(f"step {step} on {world} ranks: loss {loss.item():.4f}")
     dist.barrier()
-    time.sleep(0.5)  # torch aborts if a Gloo thread is still busy when Python exits
     dist.destroy_process_group()
 
 

@@ -7,7 +7,6 @@ step and rank, so a job that resumes sees the same data as one that was never di
 import argparse
 import hashlib
 import os
-import time
 from pathlib import Path
 
 import torch
@@ -76,7 +75,6 @@ def main():
         numbers = repr([parameter.tolist() for parameter in model.parameters()])
         print(f"final weights: {hashlib.sha256(numbers.encode()).hexdigest()[:16]}")
     dist.barrier()
-    time.sleep(0.5)  # torch aborts if a Gloo thread is still busy when Python exits
     dist.destroy_process_group()
 
 

@@ -1,6 +1,7 @@
 import ast
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -102,7 +103,8 @@ def test_the_script_and_its_children_see_no_trace_of_the_hook(start, tmp_path):
     code = "import os; print(os.getenv('PYTHONPATH'), 'DDPCTL_STACK_FILE' in os.environ, sys.path, sorted(sys.modules))"
     hooked = start(code, PYTHONPATH=f"{HOOK}{os.pathsep}{tmp_path}").line()
     plain = start(code, PYTHONPATH=str(tmp_path)).line()
-    assert hooked.replace(" 'faulthandler',", "") == plain.replace(" True ", " False ")
+    builtin = re.compile(" '(atexit|faulthandler)',")
+    assert builtin.sub("", hooked) == builtin.sub("", plain).replace(" True ", " False ")
     assert start(code).line().startswith("None False ")
 
 
@@ -255,3 +257,25 @@ def test_gloo_and_data_loaders_bear_requests_at_any_moment(start):
         system.request_stack(system.identify(rank.popen.pid))
     assert late.finish()[:2] == (0, "paused\n380\n")
     assert waiting.finish()[:2] == (0, "380\n")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="starves threads with Linux's scheduler")
+def test_a_script_may_end_while_gloo_still_holds_its_last_tensor(start):
+    """Without the hook this aborts: Gloo's thread is waiting for the GIL, to free the tensor, as Python shuts down."""
+    need_module("torch")
+    code = """
+        import os, pathlib, time, torch, torch.distributed as dist
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        core = {min(os.sched_getaffinity(0))}
+        for thread in pathlib.Path("/proc/self/task").iterdir():
+            os.sched_setaffinity(int(thread.name), core)
+            if "gloo" in (thread / "comm").read_text():
+                os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
+        sys.setswitchinterval(1000)
+        dist.all_reduce(torch.ones(4), async_op=True)
+        end = time.monotonic() + 0.5
+        while time.monotonic() < end:
+            pass
+    """
+    code, _, errors = start(code, GLOO_SOCKET_IFNAME="lo").finish()
+    assert code == 0, errors

@@ -9,8 +9,7 @@ from tests.support.torchrun import project, said
 
 def example(name):
     need_module(name)
-    # Both keep their group to the end, and torch aborts if a starved Gloo thread is still busy when Python exits.
-    return (CHECKOUT / "scripts" / name / "train.py").read_text() + "import time; time.sleep(1)\n"
+    return (CHECKOUT / "scripts" / name / "train.py").read_text()
 
 
 def assert_one_model_was_trained(result, hosts):

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from launcher.host.stacks import HOOK_FOLDER
 from tests.support.jobs import ONE_THREAD, REPORT, STAY, TRAIN, reports
 from tests.support.needs import need_module
 
@@ -22,6 +23,7 @@ def test_weights_match_one_process_on_the_same_data(cluster):
     for rank, host in enumerate(cluster.hosts):
         assert f"[{host}:{rank}] rank {rank} of 3 has 560 points" in result.stdout
     alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    alone["PYTHONPATH"] = HOOK_FOLDER  # or torch may abort as it exits
     cluster.run(sys.executable, "train.py", *arguments, cwd=project, env=alone, check=True)
     together = torch.load(cluster.home(1) / "ddpctl" / project.name / "weights.pt")
     torch.testing.assert_close(together, torch.load(project / "weights.pt"), rtol=1e-4, atol=1e-5)

@@ -7,13 +7,17 @@ hides the values of the variables that DDPCTL_HIDE names.
 There are two ways to ask. `System.wake_hook` wakes a thread, which answers safely, but needs the GIL.
 `System.request_stack` needs no GIL, but reads frames that a running thread may be freeing: it is the last resort.
 
+It also keeps a script that has finished from aborting as it exits: see `_let_gloo_finish`.
+
 This runs in the user's interpreter, of any Python 3 version: it uses no newer syntax, imports little, and lets no
 failure of its own reach the job.
 """
 
 import _thread
+import atexit
 import os
 import sys
+import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,6 +26,7 @@ if TYPE_CHECKING:
 
 MIN_SECRET = 4
 MAX_FRAMES = 100  # as in faulthandler
+GLOO_PATIENCE = 5.0  # seconds
 # The module `signal` would import a dozen others.
 signal = __import__("_signal" if "_signal" in sys.builtin_module_names else "signal")
 
@@ -155,7 +160,36 @@ def _listen_on_posix(prefix: str, secrets: "list[str]") -> None:
     _answer_in_thread(prefix, secrets, wait)
 
 
+def _gloo_is_running() -> bool:
+    for thread in os.listdir("/proc/self/task"):
+        try:
+            with open("/proc/self/task/" + thread + "/stat", "rb") as file:
+                if b"(pt_gloo_runloop) R" in file.read():
+                    return True
+        except OSError:  # it has just ended
+            pass
+    return False
+
+
+def _let_gloo_finish() -> None:
+    """Gloo's threads need the GIL to free a finished collective. One that still waits for it when Python shuts down
+    aborts the process, and `destroy_process_group` does not end them while anything else refers to the group.
+
+    While we sleep they can have the GIL, so those that sleep too are idle, or wait for a peer.
+    """
+    if "torch.distributed" not in sys.modules:
+        return
+    try:
+        deadline = time.monotonic() + GLOO_PATIENCE
+        time.sleep(0.005)
+        while _gloo_is_running() and time.monotonic() < deadline:
+            time.sleep(0.005)
+    except OSError:  # no /proc
+        time.sleep(0.1)
+
+
 def _install() -> None:
+    atexit.register(_let_gloo_finish)  # first in, so it runs after the script's own
     prefix = os.environ.pop("DDPCTL_STACK_FILE", "")
     secrets = [os.environ.get(name, "") for name in os.environ.pop("DDPCTL_HIDE", "").split(",")]
     if prefix:
