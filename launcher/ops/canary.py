@@ -43,8 +43,12 @@ def check_canaries(context: Context, sites: Sequence[Site], matrix: Matrix) -> C
     for name, answer in answers.items():
         reaches = [from_data(Reach, each) for each in answer.get("reaches", ())]
         findings += check_canary(by_name[name], answer["alive"], answer.get("error"), reaches)
-    did = "outlived its session" + " and reached its peers" * any(answer.get("reaches") for answer in answers.values())
-    detail = f"failed on {wording.host_list(f.hosts[0] for f in findings)}" if findings else f"{did} on each host"
+    if findings:
+        detail = f"failed on {wording.host_list(finding.hosts[0] for finding in findings)}"
+    elif all(answer.get("reaches") for answer in answers.values()):
+        detail = "outlived its session and reached its peers on each host"
+    else:  # it dials only along paths that work
+        detail = "outlived its session on each host"
     return Checkup(tuple(findings), (Measurement("detached process", not findings, detail),))
 
 

@@ -14,6 +14,7 @@ def test_a_firewall_with_only_ssh_and_the_master_port_open_is_named_by_pair_and_
     assert "sudo ufw allow proto tcp from 10.77.0.0/24" in found["remedy"]
     paths = {(path["from"], path["to"]): path["ok"] for path in measured(report, "paths")["value"]}
     assert paths == {("node1", "node2"): True, ("node2", "node1"): False}
+    assert measured(report, "detached process")["detail"] == "outlived its session on each host"
 
     refused = cluster.ddpctl("start", cwd=project)
     assert (refused.returncode, refused.stdout) == (3, "")
