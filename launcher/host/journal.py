@@ -63,6 +63,11 @@ class Journal:
         os.close(self._descriptor)
 
 
+def under_way(run: RunDir) -> bool:
+    """A supervisor outlives its run's end by a moment."""
+    return run.alive() and not read_history(run).ended
+
+
 def read_history(run: RunDir) -> History:
     try:
         with open(run.journal, "rb") as file:

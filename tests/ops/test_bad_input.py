@@ -52,9 +52,10 @@ def test_a_script_that_was_never_synced_is_named_with_its_folder(cluster):
     assert "there is no train.py in " in refused(cluster, job(cluster), "run", "--no-sync", code=3)
 
 
-def test_a_secret_that_is_not_set_is_named(cluster):
+@pytest.mark.parametrize("verb", ["run", "plan"])
+def test_a_secret_that_is_not_set_is_named(cluster, verb):
     hosts = cluster.hosts_file('[job]\nscript = "train.py"\nsecrets = ["NO_SUCH_TOKEN"]')
-    assert "NO_SUCH_TOKEN" in refused(cluster, cluster.project({"train.py": "", "hosts.toml": hosts}), code=2)
+    assert "NO_SUCH_TOKEN" in refused(cluster, cluster.project({"train.py": "", "hosts.toml": hosts}), verb, code=2)
 
 
 def test_every_bad_host_gets_its_own_message(cluster):

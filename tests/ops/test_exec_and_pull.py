@@ -32,12 +32,13 @@ def ddpctl(cluster, project, *words, **options):
     return cluster.ddpctl(*words, cwd=project, env={"TOKEN": "hunter2-hunter2"}, **options)
 
 
-def test_exec_runs_in_the_jobs_environment_and_folds_identical_output(cluster, project):
+@pytest.mark.parametrize("python", ["python", "python3"])
+def test_exec_runs_in_the_jobs_environment_and_folds_identical_output(cluster, project, python):
     code = (
         "import os, sys; print(sys.executable, os.environ['WHO'], os.environ['TOKEN'], os.getcwd()[-5:], sys.argv[1])"
     )
 
-    result = ddpctl(cluster, project, "exec", "--", "python", "-c", code, "$(id) *", check=True)
+    result = ddpctl(cluster, project, "exec", "--", python, "-c", code, "$(id) *", check=True)
 
     assert result.stdout == f"== node[1-3]\n{cluster.python} us *** {str(project)[-5:]} $(id) *\n"
 

@@ -1,12 +1,14 @@
 import json
+from dataclasses import replace
 
 import pytest
 
 from launcher.config.hostfiles import read_hostfile
 from launcher.config.model import Job, Program
 from launcher.config.write import render
+from launcher.plan.launch import plan_hosts, plan_run
 from launcher.plan.variables import for_host
-from tests.support.planning import RUN, configure, plan, processes, survey
+from tests.support.planning import RUN, configure, facts, plan, processes, survey
 
 JOB = '[job]\nscript = "train.py"\n'
 PAIR = f'hosts = ["a", "b"]\n{JOB}'
@@ -38,6 +40,13 @@ def test_gloo_and_nccl_get_the_proved_interface_and_the_chosen_gpus(tmp_path):
     env = processes(plan(configure(tmp_path, f"{PAIR}[defaults]\ndevices = [3, 1]"), gpus=4))["b:3"].env
     assert (env["GLOO_SOCKET_IFNAME"], env["NCCL_SOCKET_IFNAME"]) == ("eth0", "=eth0")
     assert (env["CUDA_VISIBLE_DEVICES"], env["CUDA_DEVICE_ORDER"]) == ("3,1", "PCI_BUS_ID")
+
+
+def test_a_server_numbers_its_gpus_as_nvidia_smi_does(tmp_path):
+    config = configure(tmp_path, 'hosts = ["a"]\n[serve]\nmodel = "m"')
+    found = replace(facts(config, gpus=1), shipped={"a": ("launcher.serve.main",)})
+    plans = plan_hosts(config, found, plan_run(config, found, RUN, "token", 0.0))
+    assert processes(plans)["a:0"].env["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
 
 
 @pytest.mark.parametrize(("visible", "procs"), [("3,1", 2), ("GPU-a1b2", 1), ("", 1), ("-1", 1)])

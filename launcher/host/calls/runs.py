@@ -14,7 +14,7 @@ from launcher.contract.facts import Claim
 from launcher.contract.history import View, outlived
 from launcher.contract.plan import Plan, run_number
 from launcher.contract.records import from_data
-from launcher.host.journal import Reserve, read_history
+from launcher.host.journal import Reserve, read_history, under_way
 from launcher.host.rundir import RunDir, take_lock
 from launcher.host.session import Session
 from launcher.host.sweep import KILL_WAIT, end_leftovers
@@ -40,7 +40,7 @@ def claim(session: Session, job: str, host: str, wait: float) -> Claim:
         # Its supervisor never began. Under our claim it would pass for one that is about to, and keep its ports.
         if not os.path.exists(run.journal) and not run.alive():
             run.remove()
-    live = tuple(run.name for run in runs if run.alive() and not read_history(run).ended)
+    live = tuple(run.name for run in runs if under_way(run))
     return Claim(True, live, run_number(runs[-1].name) if runs else 0, leftovers)
 
 

@@ -9,7 +9,7 @@ import zlib
 
 from launcher.contract.errors import DdpctlError, Finding, Refused
 from launcher.contract.sync import Difference
-from launcher.host.journal import read_history
+from launcher.host.journal import under_way
 from launcher.host.rundir import JobDir, in_use_lock, take_lock
 from launcher.host.session import Session
 from launcher.host.workdir import Workdir
@@ -102,7 +102,7 @@ def _job_in(session: Session, path: str) -> str | None:
     for job in JobDir.all(session.system, session.state):
         with contextlib.suppress(OSError, ValueError, DdpctlError):
             run = job.find(None)
-            if run and run.alive() and not read_history(run).ended:
+            if run and under_way(run):
                 plan = run.plan()
                 if os.path.realpath(plan.host.workdir) == os.path.realpath(path) and plan.run.procs[plan.host.name]:
                     return plan.run.job
