@@ -95,12 +95,14 @@ class Link:
             return
         try:
             messages = lines.receive()
+            # Only the hub tells the time. Until its host has launched, an agent holds the port and answers too.
+            times = [float(message["clock"]) for message in messages]
             orders = [from_data(Order, message) for message in messages]
-        except (OSError, EOFError, ValueError, TypeError):
+        except (OSError, EOFError, ValueError, TypeError, KeyError, RecursionError):
             self._forget(lines)
             return
         if orders:
-            self._clock.follow(messages[-1]["clock"])
+            self._clock.follow(times[-1])
             changed, self.order, self._heard = orders[-1] != self.order, orders[-1], time.monotonic()
             for older in self._open[: self._open.index(lines)]:
                 self._forget(older)

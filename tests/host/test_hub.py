@@ -20,12 +20,20 @@ from tests.support.waiting import wait_until
 
 
 @pytest.fixture
-def joined():
+def run():
     where = Master("127.0.0.1", free_port())
-    run = RunPlan("job", "0001-a", {"a": 1}, where, where, "token", Policy(), 0.0)
-    hub, link = Hub(run), Link(Plan(run, HostPlan("a", "", "", "", ())), Clock(), lambda: None)
+    return RunPlan("job", "0001-a", {"a": 1}, where, where, "token", Policy(), 0.0)
+
+
+def link_to(run):
+    return Link(Plan(run, HostPlan("a", "", "", "", ())), Clock(), lambda: None)
+
+
+@pytest.fixture
+def joined(run):
+    hub, link = Hub(run), link_to(run)
     wait_until(lambda: link.order and link.order.action == "run", "the order to run")
-    yield where, link
+    yield run.hub, link
     link.close()
     hub.join()
 
@@ -51,6 +59,27 @@ def test_a_stranger_is_sent_away_and_changes_nothing(joined, message):
         stranger.sendall(message)
         assert stranger.recv(100) == b""
     assert verdict_after_success(link) == "succeeded"
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [b'{"token": "0123", "arrived": "127.0.0.1"}\n', b'{"clock": "noon"}\n', b"[" * 20_000 + b"\n"],
+    ids=["the agent that still holds the port", "no clock", "nested"],
+)
+def test_a_link_that_dials_before_the_hub_has_its_port_dials_again(run, answer):
+    with socket.create_server(run.hub) as holder:
+        link = link_to(run)
+        with holder.accept()[0] as early:
+            early.settimeout(60)
+            early.sendall(answer)
+            while early.recv(4096):
+                pass
+    assert link.order is None
+    hub = Hub(run)
+    wait_until(lambda: link.order, "an order")
+    assert verdict_after_success(link) == "succeeded"
+    link.close()
+    hub.join()
 
 
 def test_a_connection_that_is_reset_is_dialled_again_and_loses_no_host(joined):
