@@ -17,6 +17,7 @@ from launcher.host.sockets import JsonLines, connect, plain_address
 FIRST_BLOCK = 16384
 MAX_BLOCK = 2**22
 TIMEOUT = 4.0  # enough for the SYNs sent after 0, 1 and 3 s
+BUSY_WAIT = 2.0
 PINGS = 3
 
 
@@ -67,18 +68,26 @@ class Answerer:
 
 
 def reach_all(dials: Sequence[Dial], *, hasty: bool = False) -> list[Reach]:
-    """All at once. If `hasty`, stop waiting soon after every port has been reached by some address."""
+    """All at once. If `hasty`, stop waiting soon after every port has been reached by some address.
+
+    A dial that has connected gets longer, since it probably waits for a busy host and not at a dead address.
+    """
     results = {dial: Reach(dial, "pending") for dial in dials}
     finished: queue.SimpleQueue[Reach] = queue.SimpleQueue()
+    connected: set[Dial] = set()
     for dial in results:
-        threading.Thread(target=lambda dial=dial: finished.put(reach(dial, TIMEOUT)), daemon=True).start()
+        threading.Thread(target=lambda dial=dial: finished.put(_reach(dial, connected)), daemon=True).start()
     began, deadline = time.monotonic(), None
     unreached = {(dial.host, dial.port) for dial in dials}
-    for _ in range(len(results)):
+    waiting = set(results)
+    while waiting:
         try:
-            result = finished.get(timeout=deadline and max(0.0, deadline - time.monotonic()))
+            result = finished.get(timeout=deadline and max(0.01, deadline - time.monotonic()))
         except queue.Empty:
+            if deadline and time.monotonic() < deadline + BUSY_WAIT and any(dial in connected for dial in waiting):
+                continue
             break
+        waiting.remove(result.dial)
         results[result.dial] = result
         if result.ok:
             unreached.discard((result.dial.host, result.dial.port))
@@ -100,11 +109,12 @@ def _source_for(address: str) -> str | None:
         return None
 
 
-def reach(dial: Dial, timeout: float) -> Reach:
+def _reach(dial: Dial, connected: set[Dial]) -> Reach:
     result = Reach(dial, "connect")
     try:
         began = time.perf_counter()
-        with connect(dial.address, dial.port, timeout) as connection:
+        with connect(dial.address, dial.port, TIMEOUT) as connection:
+            connected.add(dial)
             result = result._replace(
                 outcome="answer",
                 round_trip=time.perf_counter() - began,

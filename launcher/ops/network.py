@@ -101,8 +101,10 @@ def _fastest(context: Context, sites: Sequence[Site], workers: Sequence[Site], n
 
 
 def _speed(context: Context, site: Site, target: Site, network: Network) -> float:
+    """The better of two tries, because one stall of either host spoils a measurement, and the choice is kept."""
     probe = Dial(target.name, network[target.name].address, target.survey.probe_port, target.survey.probe_token)
-    return dial(context, [site], {site.name: [probe._replace(size=MEASURE_BYTES)]})[site.name][0].bytes_per_second or 0
+    dials = {site.name: [probe._replace(size=MEASURE_BYTES)]}
+    return max(dial(context, [site], dials)[site.name][0].bytes_per_second or 0 for _ in range(2))
 
 
 def bit_rate(bytes_per_second: float) -> str:
