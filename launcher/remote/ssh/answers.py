@@ -58,8 +58,9 @@ class Answers:
         """`style` is ssh's SSH_ASKPASS_PROMPT. None declines."""
         login.waiting = True
         try:
-            self._leave_floor(login, wrong=question)
             with self._changed:
+                # In one step, so that the login that was refused is the one that asks again.
+                self._leave_floor(login, wrong=question)
                 self._changed.wait_for(lambda: self._floor is None or login.ended)
                 if login.ended:
                     return None
