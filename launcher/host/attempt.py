@@ -23,7 +23,7 @@ from launcher.host.system.base import TAG
 
 READY_WAIT = 60.0
 RARE_LOOK = 10.0
-LAST_LOOK = 0.8  # at most; a rank that can answer does so at once
+LAST_LOOK = 2.0  # at most; a rank that can answer does so at once
 
 
 class Attempt:

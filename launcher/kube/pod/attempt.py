@@ -22,7 +22,7 @@ from launcher.kube.pod.records import TAIL_BYTES, Settings
 
 # A rank that only lost a peer says nothing of the cause, and the culprit may still be printing its traceback.
 VICTIM_WAIT = 2.0
-LAST_LOOK = 0.5
+LAST_LOOK = 2.0  # at most; a rank that can answer does so at once
 
 
 class Attempt:
@@ -62,9 +62,13 @@ class Attempt:
         if look_first:
             # The culprit may still be unwinding, and would take its exception to the grave. The hook that each rank
             # has loaded answers this signal, and other programs ignore it.
-            hooked = [self._read(f"{rank}.pid") for rank in self._ranks]
-            if _signal([pid for pid in self._work() if str(pid) in hooked], signal.SIGURG):
-                time.sleep(LAST_LOOK)
+            answers = {self._read(f"{rank}.pid"): self._folder.file(f"{rank}.exception") for rank in self._ranks}
+
+            def unanswered() -> list[int]:
+                return [pid for pid in self._work() if str(pid) in answers and not os.path.exists(answers[str(pid)])]
+
+            _signal(unanswered(), signal.SIGURG)
+            self._wait(lambda: not unanswered(), LAST_LOOK)
         with open(self._folder.file("halting"), "w"):
             pass
         _signal(self._work(), signal.SIGTERM)
