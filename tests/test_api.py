@@ -1,3 +1,5 @@
+import textwrap
+
 import pytest
 
 import launcher
@@ -13,9 +15,18 @@ def project(tmp_path, monkeypatch):
 
 
 def test_run_returns_the_result_and_reports_lines_without_printing(project, capfd):
-    (project / "job.py").write_text(
-        "import os, sys\nprint(*sys.argv[1:])\nif os.environ['RANK'] == '1': raise KeyError('x')"
-    )
+    script = f"""
+        import os, pathlib, sys, time
+        print(*sys.argv[1:])
+        printed = pathlib.Path({str(project / "printed")!r})
+        if os.environ["RANK"] == "0":
+            printed.touch()
+        else:
+            while not printed.exists():
+                time.sleep(0.02)
+            raise KeyError("x")
+    """
+    (project / "job.py").write_text(textwrap.dedent(script))
     events = []
 
     with Cluster(hosts=["local", "local"], script="job.py", args=["--epochs", 3], on_event=events.append) as cluster:

@@ -81,7 +81,7 @@ class Trial:
             wait_until(lambda: len(stage.living()) < stage.world or any(stage.cues.glob("*.1.*.lock")), "the halt")
         elif s.moment == "stop":
             self.stop = stage.ddpctl("stop")
-            stage.await_ranks("terminated")
+            stage.await_ranks("terminated", count=1)  # the others may die of its end before their own SIGTERM
         time.sleep(s.delay * MOMENT_SECONDS[s.moment])
 
     # The faults

@@ -1,7 +1,6 @@
 """A stand-in for nvidia-smi prints text that is written to its documented CSV format."""
 
 import json
-import os
 import sys
 
 import pytest
@@ -9,6 +8,8 @@ import pytest
 from launcher.contract.facts import Gpu, GpuUser, Memory
 from launcher.host import gpus as module
 from launcher.host.gpus import gpu_users, gpus
+from tests.support import processes
+from tests.support.waiting import wait_until
 
 MIB = 2**20
 STAND_IN = """#!{python} -S
@@ -85,5 +86,4 @@ def test_a_broken_driver_means_no_gpus(program, text):
 def test_a_stuck_program_is_given_up_and_ended(program, tmp_path):
     program(f"#!/bin/sh\necho $$ > {tmp_path}/pid; exec /bin/sleep 600")
     assert gpus(timeout=2) == []
-    with pytest.raises(ProcessLookupError):
-        os.kill(int((tmp_path / "pid").read_text()), 0)
+    wait_until(lambda: not processes.find(int((tmp_path / "pid").read_text())), "its end")

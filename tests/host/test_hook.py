@@ -193,12 +193,17 @@ def test_threads_that_are_busy_in_python_bear_hundreds_of_requests(start):
 def test_a_script_that_closes_every_descriptor_keeps_its_own_input(start):
     code = """
         import os
+        pause()
         os.closerange(3, 100)
         files = [open(__file__) for _ in range(9)]
         pause()
         print(all(file.read(6) == "import" for file in files))
     """
     rank = start(code)
+    rank.line()
+    threads = Path(f"/proc/{rank.popen.pid}/task")
+    wait_until(lambda: all(") S " in stat.read_text() for stat in threads.glob("*/stat")), "the hook to listen")
+    print(file=rank.popen.stdin, flush=True)
     rank.line()
     current().wake_hook(current().identify(rank.popen.pid), str(rank.prefix))
     assert rank.finish() == (0, "True\n", "")
@@ -213,7 +218,8 @@ def test_a_sleep_is_not_cut_short(start, gently):
     rank.line()
     for _ in range(20):
         rank.ask()
-    assert rank.finish() == (0, "True\npaused\n", "")
+    assert (rank.line(), rank.line()) == ("True", "paused")
+    assert rank.finish() == (0, "", "")
 
 
 def test_a_forked_child_does_not_answer_for_its_parent(start):

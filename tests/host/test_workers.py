@@ -79,10 +79,15 @@ def test_the_root_cause_is_the_rank_and_not_its_victim_or_torchrun(cluster):
 
 def test_a_failed_attempt_is_restarted_everywhere_and_the_last_exit_code_is_passed_on(cluster):
     script = """
-        import os, sys, time
+        import os, socket, sys, time
         attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
         print("attempt", attempt, "of", os.environ["TORCHELASTIC_MAX_RESTARTS"])
-        time.sleep(2 if os.environ["RANK"] == "1" else 600)
+        rank_0 = os.environ["MASTER_ADDR"], 7000 + attempt
+        if os.environ["RANK"] == "0":
+            has_printed = socket.create_server(rank_0)
+            time.sleep(600)
+        while socket.socket().connect_ex(rank_0):
+            time.sleep(0.05)
         sys.exit(40 + attempt)
     """
     folder = project(cluster, TWO, script, "[torchrun]", job="max_restarts = 1")

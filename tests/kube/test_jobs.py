@@ -159,7 +159,7 @@ def test_a_started_job_is_protected_and_stop_removes_only_its_own(kube, job):
         print("working")
         time.sleep(600)
         """
-    project = job(script, rest='stop_grace = "1s"')
+    project = job(script, rest='stop_grace = "5s"')
     kube.kubectl("create", "configmap", project.name)
     kube.kubectl("create", "secret", "generic", f"{project.name}-ddpctl")
     assert kube.ddpctl("start", cwd=project, check=True).stdout.count("] working") == 2
@@ -169,7 +169,7 @@ def test_a_started_job_is_protected_and_stop_removes_only_its_own(kube, job):
     assert again.returncode == 3 and "--replace" in again.stderr
     follower = kube.popen("logs", "-f", cwd=project)
     read_until(follower, "working")
-    wait_until(lambda: sum("--follow" in process.command for process in processes.every()) >= 2)
+    wait_until(lambda: sum("--follow" in p.command and project.name in p.command for p in processes.every()) >= 2)
 
     kube.ddpctl("stop", cwd=project, check=True)
 
@@ -187,7 +187,7 @@ def test_a_started_job_is_protected_and_stop_removes_only_its_own(kube, job):
 def test_ctrl_c_stops_the_job_and_shows_its_last_lines(kube, job):
     script = """
         import signal, sys, time
-        signal.signal(signal.SIGTERM, lambda *_: (print("saving"), time.sleep(2), sys.exit()))
+        signal.signal(signal.SIGTERM, lambda *_: (print("saving"), time.sleep(6), sys.exit()))
         print("working")
         time.sleep(600)
         """

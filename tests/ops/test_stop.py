@@ -1,5 +1,6 @@
 """What lives and what dies: with no controller, at a stop, and when a host goes away."""
 
+import contextlib
 import os
 import signal
 
@@ -14,7 +15,7 @@ STUBBORN = """
 
 
 def project_of(cluster, script, settings=""):
-    hosts = cluster.hosts_file(f'[job]\nscript = "train.py"\nstop_grace = 1\n{settings}')
+    hosts = cluster.hosts_file(f'[job]\nscript = "train.py"\nstop_grace = 4\n{settings}')
     return cluster.project({"train.py": script, "hosts.toml": hosts})
 
 
@@ -64,7 +65,8 @@ def test_a_shutdown_is_a_lost_host_and_not_a_stop(cluster):
     project = project_of(cluster, STAY, "max_restarts = 2")
     cluster.ddpctl("start", cwd=project, check=True)
     for process in running(cluster, "host.supervisor", ["node2"]) + running(cluster, "train.py", ["node2"]):
-        os.kill(process.pid, signal.SIGTERM)
+        with contextlib.suppress(ProcessLookupError):  # the supervisor may have ended its rank already
+            os.kill(process.pid, signal.SIGTERM)
     wait_until(lambda: not running(cluster, ""), "everything to end")
     found = status(cluster, project)
     assert (found["state"], found["cause"]["kind"], found["cause"]["host"]) == ("failed", "lost", "node2")

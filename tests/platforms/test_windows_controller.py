@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from tests.support.sshd import free_port
 from tests.support.waiting import wait_until
 from tests.support.wine import windows_path
 
@@ -31,7 +32,8 @@ def test_a_job_outlives_the_command_that_started_it_and_is_stopped_by_another(wi
     project = wine.drive / "my project"
     project.mkdir()
     (project / "rank.py").write_text(RANK)
-    (project / "hosts.toml").write_text('hosts = ["local"]\n[job]\nscript = "rank.py"\nstop_grace = "1s"')
+    job = f'script = "rank.py"\nstop_grace = "1s"\nmaster_port = {free_port()}'
+    (project / "hosts.toml").write_text(f'hosts = ["local"]\n[job]\n{job}')
     # What the controller needs for local hosts is pure Python.
     folders = Path(__file__).parents[2], Path(click.__file__).parents[1]
     env = {"PYTHONPATH": ";".join(map(windows_path, folders))}

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tests.support.cluster import Cluster
-from tests.support.sshd import Client
+from tests.support.sshd import Client, free_port
 from tests.support.waiting import wait_until
 
 WAITER = """
@@ -59,14 +59,15 @@ def _nothing_is_left(wine):
 
 
 def test_a_job_is_synced_started_seen_and_stopped(box, wine):
-    hosts = r"""
+    hosts = rf"""
         [hosts.box]
         procs = 2
         workdir = 'C:\my jobs\é'
         [job]
         script = "src/wait.py"
         args = ['two "words"', "%PATH%", "☃"]
-        env = { NOTE = "a&b" }
+        env = {{ NOTE = "a&b" }}
+        master_port = {free_port()}
         secrets = ["TOKEN"]
         stop_grace = "1s"
     """
@@ -74,12 +75,16 @@ def test_a_job_is_synced_started_seen_and_stopped(box, wine):
     project = box.project({"hosts.toml": hosts, "src/wait.py": WAITER, "data.bin": data})
     options = {"cwd": project, "env": {"TOKEN": "hunter2hunter2"}, "check": True}
 
+    def status_once_joined():
+        status = box.ddpctl("status", "--json", **options).json()
+        return all(rank["reached_master"] for rank in status["ranks"]) and status
+
     box.ddpctl("start", **options)
     try:
         assert (wine.drive / "my jobs/é/data.bin").read_bytes() == data
-        status = box.ddpctl("status", "--json", **options).json()
+        status = wait_until(status_once_joined, "the ranks to reach the master", 120)
         assert [(rank["host"], rank["state"]) for rank in status["ranks"]] == [("box", "running")] * 2
-        assert all(rank["memory_bytes"] > 1_000_000 and rank["reached_master"] for rank in status["ranks"])
+        assert all(rank["memory_bytes"] > 1_000_000 for rank in status["ranks"])
         lines = box.ddpctl("logs", **options).stdout.splitlines()
         said = """['two "words"', '%PATH%', '☃'] a&b True"""
         assert sorted(lines) == [f"[box:{rank}] win32 {rank} {said}" for rank in (0, 1)]

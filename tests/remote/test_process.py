@@ -52,7 +52,7 @@ def test_close_ends_a_stubborn_child_and_frees_blocked_threads(start):
         channel.close()
         assert reading.result() == b""
         assert isinstance(writing.exception(), OSError)
-    assert channel.exit_code == -signal.SIGKILL
+    assert wait_until(lambda: channel.exit_code) == -signal.SIGKILL
 
 
 def test_the_child_is_out_of_reach_of_ctrl_c():

@@ -171,7 +171,7 @@ def test_a_bad_or_unsupported_parameter_is_refused_by_name(server, body, param):
         ("/v1/completions", b"[]", 400),
         ("/v1/completions", b"\xff", 400),
         ("/v1/completions", b"[" * 100_000, 400),
-        ("/v1/completions", b" " * 3_000_000, 413),
+        ("/v1/completions", b" " * (2**20 + 1), 413),
         ("/v1/completions", b'{"model": "gpt-4", "prompt": "a"}', 404),
         ("/v1/embeddings", b"{}", 404),
         ("/v1/completions", None, 405),

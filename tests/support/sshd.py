@@ -1,6 +1,8 @@
 """A real sshd on loopback, and an ssh client with settings of its own. Neither needs root."""
 
+import contextlib
 import getpass
+import itertools
 import os
 import shlex
 import socket
@@ -12,10 +14,17 @@ from tests.support.leaks import OWNER_VARIABLE
 from tests.support.needs import need, need_program
 from tests.support.waiting import wait_until
 
+# Each pytest worker has ports of its own, below those that the kernel hands out and those that jobs take.
+_FIRST_PORT = 12_000 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw-1")[2:]) % 16 * 1000
+_PORTS = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 1000))
+
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """One that stays free until it is used, however late that is."""
+    for port in itertools.islice(_PORTS, 1000):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError(f"no port is free from {_FIRST_PORT} on")
 
 
 def make_key(path, kind="ed25519", passphrase=""):

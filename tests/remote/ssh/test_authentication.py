@@ -164,13 +164,13 @@ def test_a_key_and_a_password_together(site):
 
 
 def test_a_jump_hosts_password_is_asked_for_once_and_typing_it_uses_up_no_time(site, monkeypatch):
-    monkeypatch.setattr("launcher.remote.ssh.system._greeting_timeout", lambda _: 4)
+    monkeypatch.setattr("launcher.remote.ssh.system._greeting_timeout", lambda _: 10)
     site.client.config.write_text("KexAlgorithms curve25519-sha256\n")  # the cheapest, for a loaded machine
     password_hosts(site, jump=PASSWORD)
     server = site.host("gpu*", "ProxyJump jump")
     person = site.sit_down(PASSWORD)
     at_once = person.secret
-    person.secret = lambda question: time.sleep(4.2) or at_once(question)
+    person.secret = lambda question: time.sleep(10.2) or at_once(question)
     site.reach_all({"gpu1": server, "gpu2": server})
     assert len(person.asked) == 1
 
