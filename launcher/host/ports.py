@@ -8,6 +8,7 @@ import socket
 
 from launcher.contract.errors import DdpctlError, Finding, Refused
 from launcher.contract.facts import Port, PortHolder
+from launcher.host.journal import read_history
 from launcher.host.probes import Answerer
 from launcher.host.rundir import JobDir
 from launcher.host.session import Session
@@ -55,13 +56,15 @@ class Ports:
         return self.take(number, pinned=True, clear=False)
 
     def _try(self, number: int) -> Port:
+        if job := self._promised().get(number):  # its rank may be opening it at this very moment
+            return Port(number, False, job=job)
         server: socket.socket | None = None
         try:
             server = listen("", number)
         except OSError as error:
             if error.errno not in (errno.EADDRINUSE, errno.EACCES):
                 raise
-        # After binding: a launch writes its plan before it lets go of its ports.
+        # And after binding: a launch writes its plan before it lets go of its ports.
         job = self._promised().get(number)
         if server and job is None:
             self.answerer.hold(server)
@@ -76,7 +79,9 @@ class Ports:
         for job in JobDir.all(self._system, self._session.state):
             with contextlib.suppress(OSError, ValueError, DdpctlError):
                 run = job.find(None)
-                if run and job.active(run) and (plan := run.plan()).host.machine == self._system.machine_id():
+                if not run or not job.active(run) or read_history(run).ended:
+                    continue
+                if (plan := run.plan()).host.machine == self._system.machine_id():
                     promised.update(dict.fromkeys(plan.host.ports, plan.run.job))
         return promised
 
