@@ -62,7 +62,10 @@ class Child:
 
     def condemn(self, unwinding: Unwinding | None = None, stack: str | None = None) -> None:
         """Note that a signal of ours is on its way."""
-        if not self._gone and not self._ended_by_us:
+        if self._gone or self._ended_by_us:
+            return
+        # It may have ended by itself so recently that its waiter has not run yet.
+        if self.process and self._recorder.run.system.identify(self.process.pid) == self.process:
             self._ended_by_us, self._last_seen = True, (unwinding, stack)
 
     def drain(self, patience: float) -> None:
@@ -92,12 +95,12 @@ class Child:
         if not lines:
             return
         now = self._recorder.clock.now()
-        self._log.write(lines, now)
-        if is_stderr:
+        if is_stderr:  # first, since a slow disk may hold up the log until the exit has been recorded
             self._tail.append((now, lines[-TAIL_BYTES:]))
             self._tail_size += len(self._tail[-1][1])
             while self._tail_size - len(self._tail[0][1]) >= TAIL_BYTES:
                 self._tail_size -= len(self._tail.popleft()[1])
+        self._log.write(lines, now)
 
     def _wait(self, wait: Callable[[], int]) -> None:
         returncode = wait()

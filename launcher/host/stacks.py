@@ -17,6 +17,7 @@ HOOK_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "hook")
 MAX_STACK = 32 * 1024
 NOT_PYTHON = "(no stack: it is not a Python process, is still starting, or runs with -I, -E or -S)"
 SUSPENDED = "(no stack: the process is suspended, by SIGSTOP or a debugger)"
+ENDED = "(no stack: the process has just ended)"
 NO_ANSWER = "(no stack: the process does not answer; it may be stuck in a driver or on a disk, or the disk is full)"
 
 
@@ -34,7 +35,8 @@ def take_stacks(run: RunDir, sources: Iterable[str], patience: float = 2.0) -> d
     system = run.system
     stacks: dict[str, str] = {}
     offsets: dict[str, int] = {}
-    asked_gently: dict[str, Process] = {}
+    asked: dict[str, Process] = {}
+    asked_gently: set[str] = set()
     for source in sources:
         process = _hooked(run, source)
         usage = system.usage(process.pid) if process else None
@@ -46,8 +48,9 @@ def take_stacks(run: RunDir, sources: Iterable[str], patience: float = 2.0) -> d
             with contextlib.suppress(OSError):
                 os.remove(prefix(run, source) + ".exception")
             offsets[source] = len(_read(prefix(run, source) + ".stack"))
+            asked[source] = process
             if system.wake_hook(process, prefix(run, source)):
-                asked_gently[source] = process
+                asked_gently.add(source)
             else:
                 system.request_stack(process)
 
@@ -55,11 +58,15 @@ def take_stacks(run: RunDir, sources: Iterable[str], patience: float = 2.0) -> d
     texts = dict.fromkeys(offsets, "")
     while offsets:
         time.sleep(0.02)
+        silent = [source for source, text in texts.items() if text in ("", ENDED)]
+        ended = [source for source in silent if system.identify(asked[source].pid) != asked[source]]
         before, texts = texts, {s: _read(prefix(run, s) + ".stack")[offset:] for s, offset in offsets.items()}
+        texts.update({source: ENDED for source in ended if not texts[source]})
         # The signal can crash a rank that is running Python code, so it is only for one that holds on to the GIL.
         if time.monotonic() > deadline - patience / 2:
             for source in [source for source in asked_gently if not texts[source]]:
-                system.request_stack(asked_gently.pop(source))
+                asked_gently.remove(source)
+                system.request_stack(asked[source])
         # A dump has no end mark: it is complete when it stops growing.
         if (all(texts.values()) and texts == before) or time.monotonic() > deadline:
             break

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from launcher.host import hook
+from launcher.host import hook, stacks
+from launcher.host.rundir import RunDir
 from launcher.host.system import current, places
 from tests.support.needs import need_module
 from tests.support.sshd import free_port
@@ -185,8 +186,8 @@ def test_threads_that_are_busy_in_python_bear_hundreds_of_requests(start):
     """
     rank = start(code)
     rank.line()
-    stacks = rank.prefix.with_suffix(".stack")
-    wait_until(lambda: rank.ask() or stacks.read_text().count("in churn") > 300, "300 answers", interval=0.002)
+    answers = rank.prefix.with_suffix(".stack")
+    wait_until(lambda: rank.ask() or answers.read_text().count("in churn") > 300, "300 answers", interval=0.002)
     assert rank.finish() == (0, "", "")
 
 
@@ -220,6 +221,23 @@ def test_a_sleep_is_not_cut_short(start, gently):
         rank.ask()
     assert (rank.line(), rank.line()) == ("True", "paused")
     assert rank.finish() == (0, "", "")
+
+
+def test_a_rank_that_ends_without_answering_is_not_waited_for(start, tmp_path):
+    run = RunDir(current(), str(tmp_path))
+    run.stacks = str(tmp_path)
+    code = """
+        import os
+        bell = os.open(sys.argv[0][:-3] + ".bell.ours", os.O_RDWR)
+        pause()
+        os.read(bell, 1)
+    """
+    os.mkfifo(tmp_path / "rank0.bell.ours")
+    rank = start(code)
+    rank.line()
+    os.replace(tmp_path / "rank0.bell.ours", tmp_path / "rank0.bell")  # so that the script hears it, and not the hook
+    print(file=rank.popen.stdin, flush=True)
+    assert stacks.take_stacks(run, ["rank0"], patience=1000) == {"rank0": stacks.ENDED}
 
 
 def test_a_forked_child_does_not_answer_for_its_parent(start):
