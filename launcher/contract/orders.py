@@ -23,6 +23,7 @@ class Report(NamedTuple):
     waiting: tuple[int, ...] = ()  # live ranks that have not reached rank 0
     dumped: int = 0
     survivors: bool = False  # with gone: something outlived SIGKILL
+    arriving: bool = False  # its torchrun has not yet started any rank
 
 
 class Order(NamedTuple):

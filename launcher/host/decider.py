@@ -96,10 +96,17 @@ class Decider:
             self._failure_seen = self._failure_seen or now
             if not failure.victim or now - self._failure_seen >= LINGER:
                 self._halt(Verdict("failed", "rank"), now)
-        elif len(reports) == len(self._heard) and all(report.phase == "done" for report in reports.values()):
+        elif self._finished(reports):
             self.verdict = Verdict("succeeded")
         else:
             self._watch_for_a_hang(reports, now)
+
+    def _finished(self, reports: dict[str, Report]) -> bool:
+        done = {host for host, report in reports.items() if report.phase == "done"}
+        if self._policy.min_hosts is not None and done - self._coordinators:
+            # They would wait for a group that will never form again.
+            done |= {host for host, report in reports.items() if report.arriving}
+        return done == self._heard.keys()
 
     def _while_halting(self, now: float) -> None:
         expected = [host for host in self._heard if not self._excused(host, now)]

@@ -165,6 +165,7 @@ class Supervisor:
             waiting=tuple(int(child.source) for child in ranks if not child.reached),
             dumped=self._dumped,
             survivors=bool(attempt.survivors),
+            arriving=bool(self._door and not self._door.used),
         )
 
     def _record_condition(self, order: Order) -> None:

@@ -37,8 +37,13 @@ class WorkerDoor:
         self._server = listen("127.0.0.1", 0)
         self._token = os.urandom(16).hex()
         self._started: set[int] = set()
+        self._group: list[str | None] = []
         self._lock = threading.Lock()
         self.env = {"DDPCTL_WORKER_DOOR": f"{self._server.getsockname()[1]}:{self._token}"}
+
+    @property
+    def used(self) -> bool:
+        return bool(self._group)
 
     def open(self, attempt: Attempt) -> None:
         threading.Thread(target=self._accept, args=(attempt,), daemon=True).start()
@@ -77,10 +82,13 @@ class WorkerDoor:
         overlay = {name: str(given[name]) for name in names if name in given}
         local_rank = int(given["LOCAL_RANK"])
         overlay["RANK"] = str(int(overlay.get("RANK", self._workers[local_rank].source)))
+        group = [given.get(name) for name in (*_STORE, "WORLD_SIZE", "TORCHELASTIC_RESTART_COUNT")]
         with self._lock:
-            if local_rank in self._started:
+            # torchrun may end a group before each of its stand-ins has come here.
+            if local_rank in self._started or (self._started and group != self._group):
                 self._started.clear()
                 attempt.generation += 1
+            self._group = group
             self._started.add(local_rank)
             return attempt.spawn(self._workers[local_rank], overlay)
 

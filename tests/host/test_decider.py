@@ -200,6 +200,17 @@ def test_an_elastic_run_goes_on_without_a_host_while_enough_are_left():
     assert hub.kill("b").wait(2).verdict[:3] == ("failed", "lost", "b")
 
 
+def test_an_elastic_run_that_has_finished_does_not_wait_for_a_host_that_is_still_arriving():
+    hub = Hub({"desk": 0, "a": 1, "b": 1, "c": 1}, min_hosts=1).running().say(["desk"], phase="done")
+    assert hub.say("abc", arriving=True).verdict is None
+    assert hub.say("ab", arriving=False).say("a", phase="done").verdict is None
+    assert hub.say("b", phase="done").verdict.state == "succeeded"
+
+
+def test_a_run_of_a_fixed_size_waits_for_every_host():
+    assert Hub().running().say("c", arriving=True).say("ab", phase="done").verdict is None
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_two_attempts_are_never_alive_at_once_whatever_is_delayed(seed):
     rng = random.Random(seed)

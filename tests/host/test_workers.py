@@ -1,10 +1,13 @@
 """Under torchrun, ranks are logged, judged, restarted and stopped as in a direct launch."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
+from launcher.host.workers import WorkerDoor
 from tests.support.needs import need_module
+from tests.support.planning import configure, plan
 from tests.support.torchrun import SAY_RANK_AND_WAIT, assert_nothing_left, project, said, start, status
 
 need_module("torch")
@@ -97,6 +100,16 @@ def test_a_failed_attempt_is_restarted_everywhere_and_the_last_exit_code_is_pass
     assert said(result, "attempt") == [
         (host, rank, f"attempt {attempt} of 1") for rank, host in enumerate(TWO) for attempt in (0, 1)
     ]
+
+
+def test_a_new_group_is_known_even_if_a_rank_that_missed_the_last_one_comes_first(tmp_path):
+    text = '[hosts.a]\nprocs = 2\n[job]\nscript = "job.py"\n[torchrun]\nmin_hosts = 1'
+    door, generations = WorkerDoor(plan(configure(tmp_path, text))["a"]), []
+    attempt = SimpleNamespace(generation=0, spawn=lambda *_: generations.append(attempt.generation))
+    with door._server:
+        for local_rank, world in ((0, 2), (1, 4), (0, 4), (1, 4)):
+            door._spawn(attempt, {"LOCAL_RANK": str(local_rank), "WORLD_SIZE": str(world), "MASTER_PORT": "1"})
+    assert generations == [0, 1, 1, 2]
 
 
 def test_a_torchrun_that_cannot_start_is_named_as_the_cause(cluster):

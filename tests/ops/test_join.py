@@ -6,7 +6,16 @@ import pytest
 
 from tests.support.lab import CHECKOUT
 from tests.support.needs import need_module, need_program
-from tests.support.torchrun import SAY_RANK_AND_WAIT, assert_nothing_left, project, said, start, status, wait_for_state
+from tests.support.torchrun import (
+    SAY_RANK,
+    SAY_RANK_AND_WAIT,
+    assert_nothing_left,
+    project,
+    said,
+    start,
+    status,
+    wait_for_state,
+)
 from tests.support.waiting import wait_until
 
 need_module("torch")
@@ -121,6 +130,18 @@ def test_torchrun_alone_restarts_a_failing_rank_and_then_the_rank_is_the_cause(c
     assert result.returncode == 1
     assert [text for *_, text in said(cluster.ddpctl("logs", cwd=folder), "restart")] == ["restart 0", "restart 1"]
     assert (now["attempt"], now["cause"]["rank"], now["cause"]["summary"]) == (0, 0, "ValueError: batch has 0 rows")
+
+
+def test_a_job_that_finishes_before_a_slow_host_gets_in_does_not_wait_for_it(cluster):
+    slow = f'#!/bin/sh\n[ "$2" != torch.distributed.run ] || sleep 600\nexec {cluster.python} "$@"\n'
+    cluster.on("node2", "cat > slow-python && chmod +x slow-python", input=slow)
+    folder = project(cluster, {"node1": "", "node2": 'python = "~/slow-python"'}, SAY_RANK, ELASTIC)
+
+    result = cluster.ddpctl("run", cwd=folder, check=True)
+
+    assert said(result) == [("node1", 0, "rank 0 of 1")]
+    assert status(cluster, folder)["state"] == "succeeded"
+    assert_nothing_left(cluster)
 
 
 def test_only_a_running_elastic_job_can_be_joined(cluster, stopping):
