@@ -81,7 +81,7 @@ class Sshd:
         return f"[127.0.0.1]:{self.port} {self.host_key}\n"
 
     def stop(self):
-        self._process.terminate()
+        self._process.kill()
         self._process.wait()
 
     def _listening(self):

@@ -98,7 +98,7 @@ class Site:
     def close(self):
         self.dialer.close()
         for helper in self._helpers:
-            helper.terminate()
+            helper.kill()  # ssh can miss a SIGTERM that comes just before it waits
             helper.wait()
         for server in self._servers:
             server.stop()
