@@ -39,7 +39,7 @@ class FrameReader:
             return None
         try:
             head = json.loads(self._buffer[_LENGTHS.size : middle])
-        except ValueError:
+        except (ValueError, RecursionError):
             head = None
         if not isinstance(head, dict):
             raise FramingError(f"unexpected output {bytes(self._buffer[:80])!r}")

@@ -91,7 +91,7 @@ class Hub:
             pass
         except (EOFError, ConnectionError):
             self._drop(peer, died=True)
-        except (OSError, ValueError, TypeError, KeyError, RecursionError):
+        except (OSError, ValueError, TypeError, KeyError):
             self._drop(peer)
 
     def _greet(self, peer: _Peer, hello: dict[str, Any]) -> None:

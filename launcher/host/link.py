@@ -98,7 +98,7 @@ class Link:
             # Only the hub tells the time. Until its host has launched, an agent holds the port and answers too.
             times = [float(message["clock"]) for message in messages]
             orders = [from_data(Order, message) for message in messages]
-        except (OSError, EOFError, ValueError, TypeError, KeyError, RecursionError):
+        except (OSError, EOFError, ValueError, TypeError, KeyError):
             self._forget(lines)
             return
         if orders:

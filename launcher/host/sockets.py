@@ -59,7 +59,10 @@ class JsonLines:
         if not data:
             raise EOFError
         *lines, self._rest = (self._rest + data).split(b"\n")
-        messages = [json.loads(line) for line in lines]
+        try:
+            messages = [json.loads(line) for line in lines]
+        except RecursionError:
+            raise ValueError("nested too deeply") from None
         if len(self._rest) > MAX_MESSAGE or not all(isinstance(message, dict) for message in messages):
             raise ValueError("not our protocol")
         return messages

@@ -44,3 +44,8 @@ def test_nonsense_gives_frames_or_a_framing_error_and_nothing_else(noise, head):
 def test_stray_text_is_quoted():
     with pytest.raises(FramingError, match="You have mail"):
         read_all(b"You have mail.\n", 100)
+
+
+def test_a_head_that_is_nested_too_deeply_is_a_framing_error():
+    with pytest.raises(FramingError):
+        read_all((20_000).to_bytes(4, "big") + bytes(4) + b"[" * 20_000, 4096)

@@ -40,3 +40,15 @@ def test_a_hasty_dial_waits_for_an_address_that_connected_but_is_slow_to_answer(
             [Dial("a", address, port, answerer.token) for address in ("127.0.0.1", "127.0.0.2")], hasty=True
         )
     assert [reach.outcome for reach in reaches] == ["ok", "ok"]
+
+
+@pytest.mark.parametrize("answer", [b"SSH-2.0\r\n", b"[]\n", b"[" * 20_000 + b"\n"], ids=["text", "list", "nested"])
+def test_a_stranger_that_answers_a_dial_is_reported(answer):
+    def answer_once():
+        with stranger.accept()[0] as connection:
+            connection.sendall(answer)
+
+    with socket.create_server(("127.0.0.1", 0)) as stranger:
+        threading.Thread(target=answer_once, daemon=True).start()
+        [reach] = reach_all([Dial("a", *stranger.getsockname(), "token")])
+    assert (reach.outcome, reach.error) == ("answer", "something else answered")
