@@ -65,7 +65,7 @@ class Child:
         if self._gone or self._ended_by_us:
             return
         # It may have ended by itself so recently that its waiter has not run yet.
-        if self.process and self._recorder.run.system.identify(self.process.pid) == self.process:
+        if self.process and self._recorder.run.system.alive(self.process):
             self._ended_by_us, self._last_seen = True, (unwinding, stack)
 
     def drain(self, patience: float) -> None:

@@ -52,7 +52,7 @@ class Ports:
                 self._system.terminate(process)
             except PermissionError:
                 break
-            end_all(self._system, lambda p=process: [p] if self._system.identify(p.pid) == p else [], STALE_GRACE)  # type: ignore[misc]
+            end_all(self._system, lambda p=process: [p] if self._system.alive(p) else [], STALE_GRACE)  # type: ignore[misc]
         return self.take(number, pinned=True, clear=False)
 
     def _try(self, number: int) -> Port:

@@ -59,7 +59,8 @@ def take_stacks(run: RunDir, sources: Iterable[str], patience: float = 2.0) -> d
     while offsets:
         time.sleep(0.02)
         silent = [source for source, text in texts.items() if text in ("", ENDED)]
-        ended = [source for source in silent if system.identify(asked[source].pid) != asked[source]]
+        # Before reading, so that a dump written just before the end is not missed.
+        ended = [source for source in silent if not system.alive(asked[source])]
         before, texts = texts, {s: _read(prefix(run, s) + ".stack")[offset:] for s, offset in offsets.items()}
         texts.update({source: ENDED for source in ended if not texts[source]})
         # The signal can crash a rank that is running Python code, so it is only for one that holds on to the GIL.

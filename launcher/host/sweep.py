@@ -39,7 +39,7 @@ def end_all(system: System, find: Callable[[], Iterable[Process]], grace: float)
 def _wait(system: System, processes: set[Process], deadline: float) -> None:
     pause = 0.002
     while time.monotonic() < deadline:
-        processes = {process for process in processes if system.identify(process.pid) == process}
+        processes = {process for process in processes if system.alive(process)}
         if not processes:
             return
         time.sleep(pause)

@@ -99,6 +99,10 @@ class System(ABC):
     def identify(self, pid: int) -> Process | None:
         """None if there is no such process, or only its zombie."""
 
+    def alive(self, process: Process) -> bool:
+        """Whether that very process still runs, and not a later one with its pid."""
+        return self.identify(process.pid) == process
+
     @abstractmethod
     def tagged(self, prefix: str, roots: Sequence[Process] = ()) -> dict[Process, str]:
         """Every live process whose tag starts with `prefix`, the live `roots`, and the descendants of both.

@@ -107,7 +107,7 @@ class Linux(Posix):
             super()._signal(process, number)
             return
         try:
-            if self.identify(process.pid) == process:
+            if self.alive(process):
                 with suppress(ProcessLookupError):
                     signal.pidfd_send_signal(handle, number)
         finally:

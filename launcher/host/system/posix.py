@@ -136,7 +136,7 @@ class Posix(System):
             return False
 
     def _signal(self, process: Process, number: int) -> None:
-        if self.identify(process.pid) == process:
+        if self.alive(process):
             with suppress(ProcessLookupError):
                 os.kill(process.pid, number)
 

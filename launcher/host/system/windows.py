@@ -193,7 +193,7 @@ class Windows(System):
         """Ctrl-Break, which only a group that we started can get, and only through its leader. Others end at once."""
         tree = self._tree_by_pid().get(process.pid)
         leader = tree.leader if tree else None
-        led = leader is not None and self.identify(leader.pid) == leader
+        led = leader is not None and self.alive(leader)
         if not led or (process == leader and not kernel32.GenerateConsoleCtrlEvent(CTRL_BREAK, process.pid)):
             self.kill(process)
 
