@@ -1,6 +1,5 @@
 """Grouping ranks by where they stand."""
 
-import itertools
 import re
 from collections.abc import Mapping, Sequence
 
@@ -8,9 +7,7 @@ from launcher.contract.status import StackGroup
 from launcher.diagnose.texts import remedy_for
 from launcher.diagnose.tracebacks import stack_frames
 
-_THREAD = re.compile(r"^(?:Current thread|Thread) 0x.*$", re.MULTILINE)
-# A rank that is asked in both ways may be running the answer to one when the other looks.
-_OUR_HANDLER = re.compile(r'host[/\\]hook[/\\]sitecustomize\.py", line \d+ in report$')
+_THREAD = re.compile(r"^(?:Thread 0x|Stack \().*$", re.MULTILINE)
 _WAITING = re.compile(r"torch[/\\](distributed|autograd|cuda|nn[/\\]parallel)[/\\]")
 
 
@@ -43,6 +40,5 @@ def _usualness(group: StackGroup) -> tuple[bool, int]:
 
 
 def _main_thread(dump: str, workdir: str) -> str:
-    # faulthandler lists the newest thread first. It may have been asked more than once.
-    frames = stack_frames(_THREAD.split(dump)[-1], workdir)
-    return "\n".join(itertools.takewhile(lambda frame: not _OUR_HANDLER.search(frame), frames)) or dump.strip()
+    # The main thread ends each answer, and a rank may have given more than one.
+    return "\n".join(stack_frames(_THREAD.split(dump)[-1], workdir)) or dump.strip()

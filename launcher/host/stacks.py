@@ -63,7 +63,7 @@ def take_stacks(run: RunDir, sources: Iterable[str], patience: float = 2.0) -> d
         ended = [source for source in silent if not system.alive(asked[source])]
         before, texts = texts, {s: _read(prefix(run, s) + ".stack")[offset:] for s, offset in offsets.items()}
         texts.update({source: ENDED for source in ended if not texts[source]})
-        # The signal can crash a rank that is running Python code, so it is only for one that holds on to the GIL.
+        # The signal interrupts the rank and tells less, so it is only for one that holds on to the GIL.
         if time.monotonic() > deadline - patience / 2:
             for source in [source for source in asked_gently if not texts[source]]:
                 asked_gently.remove(source)
@@ -75,7 +75,7 @@ def take_stacks(run: RunDir, sources: Iterable[str], patience: float = 2.0) -> d
 
 
 def unwinding(run: RunDir, source: str) -> Unwinding | None:
-    """What the last request found, if the rank's main thread could answer it."""
+    """What the last request found, unless the rank held on to the GIL."""
     try:
         return from_data(Unwinding, json.loads(_read(prefix(run, source) + ".exception")))
     except ValueError:

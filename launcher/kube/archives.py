@@ -22,7 +22,7 @@ _SHARED = (
         f"contract/{name}.py"
         for name in ("errors", "facts", "history", "plan", "records", "status", "victims", "wording")
     ),
-    *("host/hook/sitecustomize.py", "host/lines.py", "host/sockets.py", "kube/pod/*.py"),
+    *("host/bell.py", "host/hook/sitecustomize.py", "host/lines.py", "host/sockets.py", "kube/pod/*.py"),
 )
 _IN_THE_IMAGE = 'put the code in the image and set code = "image" in [kubernetes]'
 

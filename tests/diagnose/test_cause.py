@@ -88,13 +88,8 @@ def test_stacks_group_across_workdirs_with_the_odd_one_first():
     assert odd_one(groups) is groups[0]
 
 
-def test_the_frames_that_answer_the_request_are_left_out():
-    dump = (
-        "Thread 0x01 (most recent call first):\n"
-        '  File "/usr/lib/python3.11/traceback.py", line 3 in format_exception\n'
-        '  File "/home/ml/.ddpctl/lib/1/launcher/host/hook/sitecustomize.py", line 134 in report\n'
-        '  File "/w/train.py", line 6 in load_batch\n'
-    )
+def test_a_rank_that_answered_in_both_ways_shows_its_last_answer():
+    dump = stack("/w/io.py") + 'Stack (most recent call first):\n  File "/w/train.py", line 6 in load_batch\n'
     assert group_stacks({("a", 0): dump}, {"a": "/w"})[0].stack == 'File "train.py", line 6 in load_batch'
 
 

@@ -2,6 +2,7 @@ import ast
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import textwrap
@@ -9,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from launcher.host import hook, stacks
+from launcher.diagnose.stacks import group_stacks
+from launcher.host import bell, hook, stacks
 from launcher.host.rundir import RunDir
 from launcher.host.system import current, places
 from tests.support.needs import need_module
@@ -53,9 +55,9 @@ class Rank:
 
     def report(self):
         assert self.line() == "paused"
-        path = self.prefix.with_suffix(".exception")
-        wait_until(lambda: path.exists() or self.ask(), "the report", interval=0.2)
-        return json.loads(path.read_text())
+        assert bell.ring(str(self.prefix))
+        wait_until(lambda: self.prefix.with_suffix(".stack").read_text(), "the answer")
+        return json.loads(self.prefix.with_suffix(".exception").read_text())
 
     def finish(self):
         out, err = self.popen.communicate("\n", timeout=120)
@@ -83,7 +85,7 @@ def test_the_hook_uses_no_syntax_that_an_old_python_lacks():
 
 @both_ways
 @pytest.mark.parametrize("python", [sys.executable, *OTHER_PYTHONS])
-def test_a_rank_shows_all_threads_with_the_main_one_last_and_goes_on(start, python, gently):
+def test_a_rank_shows_its_main_thread_last_and_goes_on(start, python, gently):
     code = """
         import threading, time
         def beside(): began.set(); time.sleep(600)
@@ -95,8 +97,12 @@ def test_a_rank_shows_all_threads_with_the_main_one_last_and_goes_on(start, pyth
     """
     rank = start(code, python, gently)
     assert rank.report() == {"uncaught": False, "exiting": False, "traceback": None}
-    stack = rank.stack_with("in pause")
-    assert stack.index("in beside") < stack.index("in pause")
+    answers = rank.prefix.with_suffix(".stack")
+    answers.write_text("")
+    rank.ask()
+    stack = wait_until(lambda: "in <module>" in (text := answers.read_text()) and text, "the stack")
+    assert ("in beside" in stack.partition("in pause")[0]) == gently
+    assert re.findall(r" in (\S+)$", group_stacks({("a", 0): stack}, {})[0].stack, re.M) == ["<module>", "pause"]
     assert rank.finish() == (0, "went on\n", "")
 
 
@@ -142,7 +148,6 @@ def test_native_code_that_holds_the_gil_still_gives_a_stack(start):
     assert not rank.prefix.with_suffix(".exception").exists()
 
 
-@both_ways
 @pytest.mark.parametrize("threading", ["", "import threading"])
 @pytest.mark.parametrize(
     ("code", "uncaught", "exiting", "last_line"),
@@ -153,8 +158,8 @@ def test_native_code_that_holds_the_gil_still_gives_a_stack(start):
         ("import atexit; atexit.register(pause)", False, True, None),
     ],
 )
-def test_a_rank_that_is_slow_to_end_tells_its_exception(start, gently, threading, code, uncaught, exiting, last_line):
-    report = start(f"{threading}\n{code}", gently=gently).report()
+def test_a_rank_that_is_slow_to_end_tells_its_exception(start, threading, code, uncaught, exiting, last_line):
+    report = start(f"{threading}\n{code}").report()
     assert (report["uncaught"], report["exiting"]) == (uncaught, exiting)
     assert (report["traceback"] and report["traceback"].splitlines()[-1]) == last_line
 
@@ -174,7 +179,26 @@ def test_an_exception_is_told_while_the_main_thread_is_stuck_in_native_code(star
     assert start(code).report()["traceback"].endswith("ValueError: mine\n")
 
 
-def test_threads_that_are_busy_in_python_bear_hundreds_of_requests(start):
+def test_a_file_system_without_fifos_still_gets_the_exception(start, tmp_path):
+    (tmp_path / "rank0.bell.new").touch()  # so that mkfifo fails
+    rank = start("try: raise ValueError('mine')\nfinally: pause()")
+    assert rank.report()["traceback"].endswith("ValueError: mine\n")
+    assert rank.prefix.with_suffix(".bell").is_file()
+    answers = rank.prefix.with_suffix(".stack")
+    rank.ask()
+    wait_until(lambda: answers.read_text().count("in pause") == 2, "a second answer")
+
+
+def test_a_burst_of_signals_does_not_overflow_the_handlers_stack(start):
+    rank = start("def dive(depth): dive(depth - 1) if depth else pause()\ndive(12)")
+    rank.line()
+    for _ in range(200_000):
+        os.kill(rank.popen.pid, signal.SIGURG)
+    assert rank.finish() == (0, "", "")
+
+
+@both_ways
+def test_threads_that_are_busy_in_python_bear_hundreds_of_requests(start, gently):
     code = """
         import threading
         def dive(depth): return depth and sorted([1], key=lambda _: dive(depth - 1))
@@ -184,19 +208,19 @@ def test_threads_that_are_busy_in_python_bear_hundreds_of_requests(start):
         threading.Thread(target=churn, daemon=True).start()
         pause()
     """
-    rank = start(code)
+    rank = start(code, gently=gently)
     rank.line()
     answers = rank.prefix.with_suffix(".stack")
-    wait_until(lambda: rank.ask() or answers.read_text().count("in churn") > 300, "300 answers", interval=0.002)
+    wait_until(lambda: rank.ask() or answers.read_text().count("in pause") > 300, "300 answers", interval=0.002)
     assert rank.finish() == (0, "", "")
 
 
-def test_a_script_that_closes_every_descriptor_keeps_its_own_input(start):
+def test_a_script_that_closes_every_descriptor_keeps_its_own_files(start):
     code = """
         import os
         pause()
         os.closerange(3, 100)
-        files = [open(__file__) for _ in range(9)]
+        files = [open(__file__, "r+") for _ in range(9)]
         pause()
         print(all(file.read(6) == "import" for file in files))
     """
@@ -206,7 +230,9 @@ def test_a_script_that_closes_every_descriptor_keeps_its_own_input(start):
     wait_until(lambda: all(") S " in stat.read_text() for stat in threads.glob("*/stat")), "the hook to listen")
     print(file=rank.popen.stdin, flush=True)
     rank.line()
-    current().wake_hook(current().identify(rank.popen.pid), str(rank.prefix))
+    bell.ring(str(rank.prefix))
+    wait_until(lambda: len(list(threads.glob("*"))) <= 1, "the hook to give up")
+    current().request_stack(current().identify(rank.popen.pid))
     assert rank.finish() == (0, "True\n", "")
 
 

@@ -94,14 +94,16 @@ def test_text_and_files_arrive_unchanged_and_lines_come_back_whole(kube, job):
 
 def test_a_failure_is_blamed_on_the_rank_that_went_first_and_every_log_is_kept(kube, job):
     project = job("""
-        import time, torch, torch.distributed as dist
+        import ctypes, torch, torch.distributed as dist
         dist.init_process_group("gloo")
         if dist.get_rank() == 1:
             try:
                 raise ValueError("batch has 0 rows")
             finally:
                 dist.destroy_process_group()
-                time.sleep(600)  # so that its victim is the first to exit, and its own traceback is never printed
+                # Stuck in native code: its victim is the first to exit, and its own traceback is never printed.
+                lock, mutex = ctypes.CDLL(None).pthread_mutex_lock, ctypes.create_string_buffer(128)
+                lock(mutex), lock(mutex)
         dist.all_reduce(torch.ones(1))
         """)
     run = kube.ddpctl("run", cwd=project)
@@ -111,6 +113,25 @@ def test_a_failure_is_blamed_on_the_rank_that_went_first_and_every_log_is_kept(k
     assert (status.returncode, cause["host"], cause["rank"]) == (1, f"{project.name}-1", 1)
     assert (cause["summary"], cause["victims"]) == ("ValueError: batch has 0 rows", [0])
     assert "RuntimeError" in kube.ddpctl("logs", "--host", f"{project.name}-0", cwd=project).stdout
+
+
+def test_a_rank_that_hangs_with_the_gil_is_named_with_its_stack(kube, job):
+    project = job("""
+        import ctypes, datetime, torch, torch.distributed as dist
+        def deadlock():
+            lock, mutex = ctypes.PyDLL(None).pthread_mutex_lock, ctypes.create_string_buffer(128)
+            lock(mutex), lock(mutex)
+        dist.init_process_group("gloo")
+        dist.barrier()
+        if dist.get_rank() == 1:
+            deadlock()
+        options = dist.AllreduceOptions()
+        options.timeout = datetime.timedelta(seconds=2)
+        dist.group.WORLD.allreduce([torch.ones(1)], options).wait()
+        """)
+    assert kube.ddpctl("run", cwd=project).returncode
+    cause = kube.ddpctl("status", "--json", cwd=project).json()["cause"]
+    assert (cause["rank"], cause["kind"]) == (1, "hang") and cause["frames"][-1].endswith("in deadlock"), cause
 
 
 def test_all_pods_restart_after_a_failed_rank_and_after_the_loss_of_pod_0(kube, job):

@@ -1,17 +1,20 @@
 """Lets a supervisor ask a rank where it stands. Python loads this by itself, before the user's script.
 
-With P for the value of DDPCTL_STACK_FILE, P.pid names this process once it can answer. An answer appends the stacks
-of all threads to P.stack, in faulthandler's format with the main thread last, and replaces P.exception, which
-hides the values of the variables that DDPCTL_HIDE names.
+With P for the value of DDPCTL_STACK_FILE, P.pid names this process once it can answer. There are two ways to ask.
 
-There are two ways to ask. `System.wake_hook` wakes a thread, which answers safely, but needs the GIL.
-`System.request_stack` needs no GIL, but reads frames that a running thread may be freeing: it is the last resort.
+`System.wake_hook` wakes a thread, which needs the GIL. It replaces P.exception, hiding the values of the variables that
+DDPCTL_HIDE names, and appends the stacks of all threads to P.stack, in faulthandler's format with the main thread last.
+
+`System.request_stack` is the last resort. Its signal needs no GIL, but appends only the stack of the thread that it
+interrupts: the main one, unless that blocks it.
 
 It also keeps a script that has finished from aborting as it exits: see `_let_gloo_finish`.
 
 This runs in the user's interpreter, of any Python 3 version: it uses no newer syntax, imports little, and lets no
 failure of its own reach the job.
 """
+
+# ruff: noqa: SIM105  (contextlib would be one more import)
 
 import _thread
 import atexit
@@ -27,6 +30,7 @@ if TYPE_CHECKING:
 MIN_SECRET = 4
 MAX_FRAMES = 100  # as in faulthandler
 GLOO_PATIENCE = 5.0  # seconds
+POLL = 0.2  # seconds between looks at a bell that is a plain file
 # The module `signal` would import a dozen others.
 signal = __import__("_signal" if "_signal" in sys.builtin_module_names else "signal")
 
@@ -92,7 +96,7 @@ def _describe_thread(ident: int, frame: "FrameType | None") -> str:
     return "".join(lines) + ("  ...\n" if frame else "")
 
 
-def _answer_in_thread(prefix: str, secrets: "list[str]", wait: "Callable[[], object]") -> None:
+def _answer_in_thread(prefix: str, secrets: "list[str]", wait: "Callable[[], bool]") -> None:
     def answer(me: int) -> None:
         frames = sys._current_frames()
         del frames[me]
@@ -108,15 +112,11 @@ def _answer_in_thread(prefix: str, secrets: "list[str]", wait: "Callable[[], obj
         started.release()
         if hasattr(signal, "pthread_sigmask"):  # the job's signals are for the job's threads
             signal.pthread_sigmask(signal.SIG_BLOCK, range(1, 32))
-        while True:
-            asked = False
+        while wait():
             try:
-                asked = bool(wait())
                 answer(me)
             except Exception:
                 pass
-            if not asked:  # the script has closed our descriptor
-                return
 
     main, started = _thread.get_ident(), _thread.allocate_lock()
     started.acquire()
@@ -136,26 +136,29 @@ def _listen_on_windows(prefix: str, secrets: "list[str]") -> None:
 def _listen_on_posix(prefix: str, secrets: "list[str]") -> None:
     import faulthandler
 
-    def report(_: int, frame: "FrameType | None") -> None:
-        if os.getpid() == pid:
-            _report_exception(prefix, secrets, sys.exc_info()[1], frame)
+    def wait() -> bool:
+        try:
+            while os.path.samestat(os.fstat(bell), identity):
+                if os.read(bell, 256):
+                    return True
+                time.sleep(POLL)
+        except OSError:
+            pass
+        faulthandler.unregister(signal.SIGURG)  # its descriptor may by now be one of the script's files
+        return False
 
-    def wait() -> object:
-        return os.path.samestat(os.fstat(bell), identity) and os.read(bell, 256)
-
-    pid = os.getpid()
     stacks = os.open(prefix + ".stack", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-    signal.signal(signal.SIGURG, report)
-    # faulthandler's handler is C, so it needs no GIL. It then passes the signal on to ours.
-    faulthandler.register(signal.SIGURG, stacks, all_threads=True, chain=True)
+    # Either option can crash the job. `all_threads` reads frames that a running thread may be freeing. `chain` lets
+    # the handler interrupt itself, until its small stack overflows into the heap.
+    faulthandler.register(signal.SIGURG, stacks, all_threads=False, chain=False)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=lambda: faulthandler.unregister(signal.SIGURG))
     try:
         os.mkfifo(prefix + ".bell.new", 0o600)
-        bell = os.open(prefix + ".bell.new", os.O_RDWR)
-        os.replace(prefix + ".bell.new", prefix + ".bell")
     except OSError:  # some file systems have no FIFOs
-        return
+        pass
+    bell = os.open(prefix + ".bell.new", os.O_RDWR | os.O_CREAT, 0o600)
+    os.replace(prefix + ".bell.new", prefix + ".bell")
     identity = os.fstat(bell)
     _answer_in_thread(prefix, secrets, wait)
 

@@ -130,12 +130,12 @@ class System(ABC):
     def request_stack(self, process: Process) -> None:
         """Make a Python that loaded `host/hook/sitecustomize.py` write its stack. Harmless to any other process.
 
-        It works while the GIL is held, but can crash a process whose threads are running Python: try `wake_hook` first.
+        It works while the GIL is held, but shows one thread and no exception, and interrupts it: try `wake_hook` first.
         """
 
     @abstractmethod
     def wake_hook(self, process: Process, prefix: str) -> bool:
-        """Ask for the same, safely, from the hook that was given `prefix`. False if it cannot be asked in this way.
+        """Ask the hook that was given `prefix` for all stacks and the exception. False if it cannot be asked so.
 
         The answer comes as soon as the GIL is free.
         """

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from launcher.contract.facts import Process
+from launcher.host import bell
 from launcher.host.system import places
 from launcher.host.system.base import TAG, System
 
@@ -129,11 +130,7 @@ class Posix(System):
             self._signal(process, signal.SIGURG)
 
     def wake_hook(self, process: Process, prefix: str) -> bool:
-        try:
-            with open(os.open(prefix + ".bell", os.O_WRONLY | os.O_NONBLOCK), "wb", buffering=0) as bell:
-                return bool(bell.write(b"?"))
-        except OSError:
-            return False
+        return bell.ring(prefix)
 
     def _signal(self, process: Process, number: int) -> None:
         if self.alive(process):

@@ -15,6 +15,7 @@ from typing import Callable
 from launcher.contract.history import Exited, Unwinding
 from launcher.contract.records import from_data
 from launcher.contract.victims import is_victim
+from launcher.host import bell
 from launcher.host.lines import hide_secrets, secret_forms
 from launcher.kube.pod import output
 from launcher.kube.pod.rank import Folder
@@ -60,15 +61,7 @@ class Attempt:
         """SIGTERM, the grace time, SIGKILL. torchrun stays, since on pod 0 it holds the store."""
         self._collect()
         if look_first:
-            # The culprit may still be unwinding, and would take its exception to the grave. The hook that each rank
-            # has loaded answers this signal, and other programs ignore it.
-            answers = {self._read(f"{rank}.pid"): self._folder.file(f"{rank}.exception") for rank in self._ranks}
-
-            def unanswered() -> list[int]:
-                return [pid for pid in self._work() if str(pid) in answers and not os.path.exists(answers[str(pid)])]
-
-            _signal(unanswered(), signal.SIGURG)
-            self._wait(lambda: not unanswered(), LAST_LOOK)
+            self._take_last_look()
         with open(self._folder.file("halting"), "w"):
             pass
         _signal(self._work(), signal.SIGTERM)
@@ -78,6 +71,20 @@ class Attempt:
 
     def close(self) -> None:
         self._wait(lambda: not _signal(list(_descendants()), signal.SIGKILL), 10)
+
+    def _take_last_look(self) -> None:
+        """The culprit may still be unwinding, and would take its exception to the grave."""
+        hooked = {self._read(f"{rank}.pid"): rank for rank in self._ranks}
+
+        def lacking(*parts: str) -> list[int]:
+            living = [pid for pid in self._work() if str(pid) in hooked]
+            return [pid for pid in living if not all(self._read(f"{hooked[str(pid)]}.{part}") for part in parts)]
+
+        for rank in self._ranks:
+            bell.ring(self._folder.file(str(rank)))
+        self._wait(lambda: not lacking("stack"), LAST_LOOK / 2)
+        _signal(lacking("stack"), signal.SIGURG)  # for those that hold on to the GIL
+        self._wait(lambda: not lacking("stack", "exception"), LAST_LOOK / 2)
 
     def _with_last_look(self, exited: Exited) -> Exited:
         with contextlib.suppress(ValueError):
