@@ -21,7 +21,10 @@ fi
 
 if [ ! -f "$tools/prefix/ready" ]; then
     export WINEPREFIX="$tools/prefix" WINEDEBUG=-all
-    wine winecfg -v win10 </dev/null >/dev/null 2>&1
+    # A randomised heap can land where Wine needs a fixed address (tests/support/wine.py).
+    fixed="setarch --addr-no-randomize"
+    $fixed true 2>/dev/null || fixed=
+    $fixed wine winecfg -v win10 </dev/null >/dev/null 2>&1
     wineserver -w
     touch "$tools/prefix/ready"
 fi

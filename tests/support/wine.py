@@ -21,9 +21,19 @@ def windows_path(path):
     return "Z:" + str(path).replace("/", "\\")
 
 
+def _at_fixed_addresses():
+    """What to put before `wine` so that Linux does not randomise its memory, or nothing where that is forbidden.
+
+    Debian's Wine has no preloader to reserve the addresses that Windows fixes. A heap that lands on one of them keeps
+    the process from starting.
+    """
+    prefix = [need_program("setarch"), "--addr-no-randomize"]
+    return prefix if run([*prefix, "true"]).returncode == 0 else []
+
+
 class Wine:
     def __init__(self, folder):
-        self._wine, self._server = need_program("wine"), need_program("wineserver")
+        self._wine, self._server = [*_at_fixed_addresses(), need_program("wine")], need_program("wineserver")
         template = WINDOWS / "prefix"
         need((template / "ready").exists(), "Wine with a Windows Python (.ci/setup.d/windows.sh)")
         self._folder, self.drive = folder, folder / "prefix/drive_c"
@@ -40,20 +50,20 @@ class Wine:
         }
         # Wine's services would otherwise start with a test's first program, and keep its pipes open.
         quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-        for argv in ([self._server, "--persistent"], [self._wine, "cmd", "/c", "exit"]):
+        for argv in ([self._server, "--persistent"], [*self._wine, "cmd", "/c", "exit"]):
             subprocess.run(argv, env=self.variables, check=True, **quiet)
         home = self.python("-c", "import os; print(os.getlogin())", check=True).stdout.strip()
         self.home = self.drive / "users" / home
 
     def python(self, *args, env=None, **options):
         """Run Windows Python to its end."""
-        argv = [self._wine, PYTHON, *args]
+        argv = [*self._wine, PYTHON, *args]
         return run(argv, env={**self.variables, **(env or {})}, encoding="utf-8", errors="replace", **options)
 
     def session(self, shell="cmd", breakaway=True):
         """The argv that runs $SSH_ORIGINAL_COMMAND as Windows' sshd would."""
         session = windows_path(Path(__file__).with_name("wine_session.py"))
-        return [self._wine, str(PYTHON), "-I", session, shell, "open" if breakaway else "closed"]
+        return [*self._wine, str(PYTHON), "-I", session, shell, "open" if breakaway else "closed"]
 
     def sshd(self, name, authorized, **options):
         """A real sshd whose logins land on this machine."""
