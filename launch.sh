@@ -13,11 +13,13 @@ venv=${DDPCTL_VENV:-$root/.venv}
 
 say() { printf '%s\n' "$*" >&2; }
 
+# Prints the first Python from 3.11 to 3.$1.
 find_python() {
+    fits="import sys, ensurepip; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, $1))"
     for python in python3 python3.13 python3.12 python3.11 python3.14 \
         /opt/homebrew/bin/python3 /usr/local/bin/python3 "$HOME"/.local/bin/python3*; do
         # Debian's Python cannot make a venv without the package python3-venv.
-        if "$python" -c 'import sys, ensurepip; sys.exit(sys.version_info < (3, 11))' >/dev/null 2>&1; then
+        if "$python" -c "$fits" >/dev/null 2>&1; then
             command -v "$python"
             return
         fi
@@ -32,8 +34,13 @@ find_uv() {
     return 1
 }
 
+# The torch of `demo` has no wheels for a Python after 3.14, so such a one is the last resort.
 make_venv() {
-    if python=$(find_python); then
+    if python=$(find_python 14); then
+        "$python" -m venv "$venv"
+    elif uv=$(find_uv) && "$uv" venv --quiet --allow-existing --python '>=3.11,<3.15' "$venv"; then
+        return
+    elif python=$(find_python 99); then
         "$python" -m venv "$venv"
     elif uv=$(find_uv); then
         "$uv" venv --quiet --allow-existing --python '>=3.11' "$venv"

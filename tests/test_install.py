@@ -11,7 +11,9 @@ import pytest
 from tests.support.cluster import run
 from tests.support.jobs import ONE_THREAD, REPORT, reports
 from tests.support.lab import CHECKOUT
-from tests.support.needs import need_module, need_program
+from tests.support.needs import TOOLS, need_full_suite, need_module, need_program
+
+need_full_suite("a package index")
 
 pytestmark = pytest.mark.timeout(900)
 OUTSIDE = {"PYTHONPATH": ""}
@@ -132,6 +134,15 @@ def test_launch_sh_says_how_to_get_a_python(clone, tmp_path, shell):
 
     assert result.returncode == 2
     assert "needs Python 3.11 or later" in result.stderr and "brew install python" in result.stderr
+
+
+def test_launch_sh_prefers_a_python_that_the_demos_torch_has_wheels_for(clone, tmp_path):
+    newest = need_program("python3.15", TOOLS / "pythons/3.15/bin")
+    env = bare_machine(tmp_path, **{"python3": newest, "python3.11": os.path.realpath(sys.executable)})
+    # With no index, the install fails once the venv is made.
+    run([need_program("dash"), without_usual_places(clone, tmp_path), "status"], env={**env, "PIP_NO_INDEX": "1"})
+
+    assert f"version = {sys.version.split()[0]}" in (tmp_path / "venv/pyvenv.cfg").read_text()
 
 
 def test_launch_sh_makes_its_environment_once_with_uv_and_then_is_ddpctl(clone, tmp_path):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich.table import Table
 from rich.text import Text
@@ -10,15 +10,11 @@ from rich.text import Text
 from launcher.cli.tables import show, show_checkup, state, table
 from launcher.cli.terminal import DIM, Terminal
 from launcher.contract import wording
+from launcher.contract.results import HostsFile
 from launcher.contract.status import Checkup
-from launcher.diagnose.checks import SYSTEM_NAMES
-from launcher.ops.network import bit_rate
-
-if TYPE_CHECKING:
-    from launcher.ops.init import Written
 
 Row = dict[str, Any]
-MAX_MATRIX = 8  # hosts; a wider one would not fit on a screen
+MAX_GRID_HOSTS = 8  # a wider grid of paths would not fit on a screen
 
 
 def show_doctor(terminal: Terminal, checkup: Checkup) -> int:
@@ -31,7 +27,7 @@ def show_doctor(terminal: Terminal, checkup: Checkup) -> int:
     return show_checkup(terminal, checkup)
 
 
-def show_init(terminal: Terminal, written: "Written") -> None:
+def show_init(terminal: Terminal, written: HostsFile) -> None:
     if terminal.json:
         terminal.data({"ok": True, **written._asdict()})
         return
@@ -44,21 +40,26 @@ def show_init(terminal: Terminal, written: "Written") -> None:
 
 
 def _hosts(rows: Sequence[Row]) -> Table:
-    """Hosts of one make share a line, which shows the least that any of them has."""
+    """Draw the hosts. Those of one kind share a line, which shows the least memory and disk that any of them has."""
     alike: dict[tuple[str, ...], list[Row]] = {}
     for row in rows:
         python = (row["python"]["version"] or "not built") if row["python"] else "none"
-        make = (f"{SYSTEM_NAMES[row['system']]} {row['arch']}", python, row["torch"] or "none", _gpus(row["gpus"]))
-        alike.setdefault(make, []).append(row)
+        kind = (
+            f"{wording.SYSTEM_NAMES[row['system']]} {row['arch']}",
+            python,
+            row["torch"] or "none",
+            _gpus(row["gpus"]),
+        )
+        alike.setdefault(kind, []).append(row)
     return table(
         ("hosts", "system", "python", "torch", "gpus", "memory", "disk free", "/dev/shm"),
         (
             (
                 wording.host_list(row["name"] for row in own),
-                *make,
+                *kind,
                 *(_least(own, key) for key in ("memory_bytes", "disk_free_bytes", "shm_bytes")),
             )
-            for make, own in alike.items()
+            for kind, own in alike.items()
         ),
     )
 
@@ -70,14 +71,17 @@ def _gpus(gpus: Sequence[Row]) -> str:
 
 def _least(rows: Sequence[Row], key: str) -> str:
     sizes = [row[key] for row in rows if row.get(key) is not None]
-    return wording.size(min(sizes)) + "+" * (len(set(map(wording.size, sizes))) > 1) if sizes else ""
+    if not sizes:
+        return ""
+    least = wording.size(min(sizes))
+    return least if least == wording.size(max(sizes)) else f"{least}+"
 
 
 def _paths(rows: Sequence[Row]) -> Table:
     cells = {(row["from"], row["to"]): _cell(row) for row in rows}
     sources = list(dict.fromkeys(source for source, _ in cells))
     targets = list(dict.fromkeys([*sources, *(target for _, target in cells)]))
-    if len(targets) <= MAX_MATRIX:
+    if len(targets) <= MAX_GRID_HOSTS:
         lines = ((source, *(cells.get((source, target), "-") for target in targets)) for source in sources)
         return table(("from \\ to", *targets), lines)
     ranked = sorted(rows, key=lambda row: (row["ok"], row["bytes_per_second"] or 0))
@@ -88,5 +92,5 @@ def _paths(rows: Sequence[Row]) -> Table:
 def _cell(row: Row) -> Text:
     if not row["ok"]:
         return state("FAILED")
-    rate = f"{bit_rate(row['bytes_per_second'])}, " if row["bytes_per_second"] else ""
+    rate = f"{wording.bit_rate(row['bytes_per_second'])}, " if row["bytes_per_second"] else ""
     return Text(f"{rate}{row['round_trip'] * 1000:.{1 if row['round_trip'] < 0.01 else 0}f} ms")

@@ -1,10 +1,12 @@
 """The `ddpctl` command."""
 
 import atexit
+import contextlib
 import gc
 import importlib
 import os
 import sys
+import threading
 
 import click
 
@@ -12,9 +14,33 @@ from launcher import __version__
 from launcher.cli.options import Shared, shared_options
 
 VERBS = (
-    *("run", "start", "status", "logs", "stop", "test", "plan", "doctor", "init"),
-    *("stacks", "runs", "exec", "pull", "join", "chat", "forward", "demo", "completion"),
+    "run",
+    "start",
+    "status",
+    "logs",
+    "wait",
+    "stop",
+    "test",
+    "plan",
+    "doctor",
+    "init",
+    "stacks",
+    "attach",
+    "runs",
+    "jobs",
+    "top",
+    "sweep",
+    "exec",
+    "push",
+    "pull",
+    "join",
+    "serve",
+    "chat",
+    "forward",
+    "demo",
+    "completion",
 )
+EXIT_TIMEOUT = 1.0  # seconds that a thread which is still busy may delay the exit
 
 
 class _Verbs(click.Group):
@@ -30,10 +56,13 @@ class _Verbs(click.Group):
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
-        if args[0] not in VERBS and not args[0].startswith("-") and not ctx.resilient_parsing:
+        is_unknown_verb = args[0] not in VERBS and not args[0].startswith("-")
+        if is_unknown_verb and not ctx.resilient_parsing:
             import difflib
 
-            guess = [f"run {args[0]}"] if args[0].endswith(".py") else difflib.get_close_matches(args[0], VERBS, 1)
+            guess = (
+                [f"run {args[0]}"] if args[0].endswith((".py", ".sh")) else difflib.get_close_matches(args[0], VERBS, 1)
+            )
             ctx.fail(f"No such command {args[0]!r}." + (f" Did you mean `ddpctl {guess[0]}`?" if guess else ""))
         return super().resolve_command(ctx, args)
 
@@ -51,8 +80,11 @@ def ddpctl() -> None:
 
 
 def main() -> None:
-    # Start-up is mostly imports, which make much that lives and little garbage: collecting often only slows them.
+    # Start-up is mostly imports, which leave little garbage, so frequent collections only slow it down.
     gc.set_threshold(100_000)
+    # Exit handlers run in reverse order, so this one follows those that restore the echo and remove temporary files.
+    last_at_exit = contextlib.ExitStack()
+    atexit.register(last_at_exit.close)
     shared = Shared()
     try:
         code = _run(shared)
@@ -61,9 +93,17 @@ def main() -> None:
         code = 141
     except KeyboardInterrupt:
         code = 130
-    # Threads may still be blocked on dead connections, and tearing the interpreter down only costs time.
-    atexit._run_exitfuncs()
-    os._exit(code)
+    # Tearing the interpreter down only costs time, and threads may still be blocked on dead connections.
+    last_at_exit.callback(os._exit, code)
+    _exit_after(EXIT_TIMEOUT, code)
+    sys.exit(code)
+
+
+def _exit_after(seconds: float, code: int) -> None:
+    """Limit Python's wait for threads that are not daemons, such as those of an interrupted download."""
+    timer = threading.Timer(seconds, os._exit, [code])
+    timer.daemon = True
+    timer.start()
 
 
 def _run(shared: Shared) -> int:
@@ -77,6 +117,10 @@ def _run(shared: Shared) -> int:
         return exit.exit_code
     except click.ClickException as error:
         error.show()
+        if shared.json or "--json" in sys.argv:
+            from launcher.contract.errors import Finding
+
+            shared.terminal.data({"ok": False, "findings": [Finding(error.format_message(), "see `ddpctl --help`")]})
         return error.exit_code
     except BrokenPipeError:
         raise

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Iterator
 
-from launcher.remote.channel import Prompter
+from launcher.contract.prompter import Prompter
 
 _KEYBOARD, _SCREEN = ("CONIN$", "CONOUT$") if sys.platform == "win32" else ("/dev/tty", "/dev/tty")
 
@@ -33,7 +33,7 @@ class _Terminal:
 
 
 def terminal_prompter() -> Prompter | None:
-    """None if no one is there to answer: under cron or CI, or in a background job."""
+    """Return the terminal's prompter, or None if no one can answer: under cron or CI, or in a background job."""
     if not (os.isatty(0) or os.isatty(2)):
         return None
     try:
@@ -46,7 +46,7 @@ def terminal_prompter() -> Prompter | None:
 
 
 def _printable(text: str) -> str:
-    """A server words some of the questions, and must not drive the terminal."""
+    """Replace control characters, because a server writes some of the questions."""
     return "".join(c if c.isprintable() or c == "\n" else "?" for c in text.replace("\r\n", "\n"))
 
 
@@ -57,7 +57,7 @@ def _show(text: str) -> None:
 
 @contextlib.contextmanager
 def _echo_restored_at_exit() -> Iterator[None]:
-    """Ctrl-C ends the main thread, and not the one in getpass, which then never turns the echo back on."""
+    """Restore the echo at exit. Ctrl-C ends only the main thread, so getpass in another one never restores it."""
     if sys.platform == "win32":
         yield
         return

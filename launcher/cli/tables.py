@@ -1,7 +1,9 @@
 """Results as tables."""
 
+import shlex
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from rich.console import Group
@@ -12,17 +14,17 @@ from launcher.cli.outcome import outcome, stack_lines
 from launcher.cli.terminal import Terminal, is_terminal, plain
 from launcher.contract import wording
 from launcher.contract.plan import run_number
-from launcher.contract.status import Checkup, RankStatus, RunStatus
+from launcher.contract.status import Cause, Checkup, RankStatus, RunStatus, TrialStatus
 
 _STYLES = {
     **dict.fromkeys(("running", "succeeded", "ok"), "green"),
     **dict.fromkeys(("failed", "lost", "unreachable", "FAILED"), "red"),
-    **dict.fromkeys(("starting", "restarting", "stopping", "stopped"), "yellow"),
+    **dict.fromkeys(("queued", "starting", "restarting", "stopping", "stopped"), "yellow"),
 }
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]], *, wrap: bool = False) -> Table:
-    """Only the last column gives way on a narrow terminal. One that is empty all the way down is left out."""
+    """Build a table without its empty columns. On a narrow terminal only the last column shrinks."""
     cells = [[cell if isinstance(cell, Text) else Text(plain(cell)) for cell in row] for row in rows]
     used = [index for index in range(len(headers)) if any(row[index] for row in cells)] or [0]
     result = Table(box=None, pad_edge=False, header_style="dim", expand=is_terminal(sys.stdout))
@@ -51,18 +53,24 @@ def status_screen(status: RunStatus) -> Group:
     facts = [f"run {run_number(status.run)}" if status.run and status.run[:4].isdigit() else ""]
     facts += [wording.duration(status.duration) if status.duration is not None else ""]
     facts += [wording.counted(status.attempt, "restart") if status.attempt else ""]
+    facts += [f"--gpus {status.gpus}" if status.gpus else "", _tally(status), _commit(status, "commit ")]
     facts += [f"master {status.master}" if status.master else ""]
     if status.live and status.api_healthy is not None:
         facts.append("API healthy" if status.api_healthy else "API not answering")
     parts: list[Text | Table] = [
         Text.assemble((status.job, "bold"), ": ", state(status.state), f" ({', '.join(filter(None, facts))})")
     ]
+    if status.command:
+        parts.append(Text(plain(shlex.join(status.command)), "dim"))
+    if status.trials:
+        names = ("trial", *status.trials[0].values, "state", "host", "took", "last line, or cause")
+        parts.append(table(names, map(_trial_row, status.trials)))
     if status.ranks:
         headers = ("rank", "host", "state", "pid", "up", "cpu", "memory", "gpu", "ago", "last line")
         parts.append(table(headers, map(_rank_row, status.ranks)))
     with_ranks = {rank.host for rank in status.ranks}
     for host in status.hosts:
-        if host.detail or host.name not in with_ranks:
+        if host.detail or (host.name not in with_ranks and not status.gpus):
             parts.append(
                 Text.assemble(f"{host.name}: ", state(host.state), f": {plain(host.detail)}" if host.detail else "")
             )
@@ -80,15 +88,33 @@ def runs_table(runs: Sequence[RunStatus]) -> Table:
             time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(run.started)),
             wording.duration(run.duration) if run.duration is not None else "",
             state(run.state),
-            _why(run),
+            _commit(run),
+            _cut(shlex.join(run.command)),
+            _why(run.cause),
         )
         for run in runs
     )
-    return table(("run", "started", "took", "state", "cause"), rows)
+    return table(("run", "started", "took", "state", "commit", "command", "cause"), rows)
+
+
+def jobs_table(jobs: Sequence[RunStatus]) -> Table:
+    rows = (
+        (
+            job.job,
+            str(run_number(job.run or "0")),
+            state(job.state),
+            wording.duration(job.duration) if job.duration is not None else "",
+            wording.host_list(host.name for host in job.hosts),
+            _cut(shlex.join(job.command)),
+            _tally(job) or _why(job.cause) or "; ".join(job.notes),
+        )
+        for job in jobs
+    )
+    return table(("job", "run", "state", "time", "hosts", "command", "detail"), rows)
 
 
 def show_checkup(terminal: Terminal, checkup: Checkup) -> int:
-    """How `test` and `doctor` end."""
+    """Print the result of `test` or `doctor`, and return the exit code for it."""
     if terminal.json:
         terminal.data({"ok": checkup.ok, **checkup._asdict()})
     else:
@@ -100,8 +126,30 @@ def show_checkup(terminal: Terminal, checkup: Checkup) -> int:
     return 0 if checkup.ok else 1
 
 
-def _why(run: RunStatus) -> str:
-    cause = run.cause
+def _commit(run: RunStatus, label: str = "") -> str:
+    return f"{label}{run.commit[:7]}{'+changes' if run.dirty else ''}" if run.commit else ""
+
+
+def _cut(text: str, most: int = 32) -> str:
+    return text if len(text) <= most or not is_terminal(sys.stdout) else text[: most - 1] + "…"
+
+
+def _tally(run: RunStatus) -> str:
+    return ", ".join(f"{count} {word}" for word, count in Counter(trial.state for trial in run.trials).items())
+
+
+def _trial_row(trial: TrialStatus) -> tuple[str | Text, ...]:
+    return (
+        str(trial.trial),
+        *trial.values.values(),
+        state(trial.state, f" ({trial.exit_code})" if trial.exit_code else ""),
+        trial.host or "",
+        "" if trial.duration is None else wording.duration(trial.duration),
+        trial.cause.summary if trial.cause else trial.last_line or "",
+    )
+
+
+def _why(cause: Cause | None) -> str:
     if cause is None:
         return ""
     return cause.headline if cause.summary in cause.headline else f"{cause.headline}: {cause.summary}"

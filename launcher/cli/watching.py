@@ -18,7 +18,7 @@ EVERY = 1.0
 
 
 def keep_showing(terminal: Terminal, look: Callable[[], RunStatus]) -> RunStatus:
-    """Redraws in place on a terminal. Elsewhere it prints each status in turn, with --json one to a line."""
+    """Show the status until the run ends: in place on a terminal, else one after another, with --json one to a line."""
     status = look()
     in_place = is_terminal(sys.stdout) and not terminal.json
     live = Live(console=terminal.console(), auto_refresh=False)

@@ -25,7 +25,7 @@ _OPTIONS = {
 
 
 def read_hostfile(path: Path) -> tuple[Host, ...]:
-    """The hosts in rank order. A host that is listed again gets more ranks, as it does under mpirun."""
+    """Reads the hosts in rank order. A host that is listed again gets more ranks, as it does under mpirun."""
     text = read_text(path)
     problems: list[Finding] = []
     hosts: dict[tuple[str, str, str], Host] = {}
@@ -46,7 +46,7 @@ def read_hostfile(path: Path) -> tuple[Host, ...]:
 
 
 def _destination(typed: Any) -> str:
-    """The other launchers start ranks on localhost without ssh."""
+    """Turns localhost into `local`, because the other launchers start ranks there without ssh."""
     ssh = destination(typed)
     return LOCAL if ssh.lower() in ("localhost", "127.0.0.1", "::1") else ssh
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
 class Kubernetes:
-    """With `[defaults]` folded in, as it is into a `Host`."""
+    """The table's settings, with `[defaults]` folded in as for a `Host`."""
 
     image: str
     nodes: int = 1
@@ -16,7 +16,7 @@ class Kubernetes:
     namespace: str | None = None  # None: the context's own
     context: str | None = None
     shm: str = "16Gi"
-    code: str = "ship"  # or "image"
+    code: Literal["ship", "image"] = "ship"
     start_timeout: float = 1800.0
     gpu_resource: str = "nvidia.com/gpu"
     image_pull_secrets: tuple[str, ...] = ()

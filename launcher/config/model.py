@@ -1,12 +1,19 @@
 """A hosts file, once it has been read and found valid. Durations are seconds and sizes are bytes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from launcher.config.kubernetes import Kubernetes
+from launcher.contract.bridge import Collectives
+from launcher.contract.checkpoint import Dtype, EngineName, Quantize, Speculation
+from launcher.contract.plan import OnHang
 
 LOCAL = "local"
+
+Rendezvous = Literal["c10d", "static", "etcd", "etcd-v2"]
+Runtime = Literal["builtin", "llama.cpp"]
 
 
 @dataclass(frozen=True)
@@ -17,10 +24,21 @@ class Program:
     module: str | None = None
     command: tuple[str, ...] = ()
     args: tuple[str, ...] = ()
+    file: str | None = None  # the script that `command` was made from, where that is not Python
+    # It starts the ranks itself, as torchrun does. A "bare" one has no option that says where they meet.
+    launcher: Literal["bare", "placed"] | None = None
+    crlf_script: str | None = None  # a shell script of the command whose lines end as on Windows
+    hides_failure: bool = False  # it pipes into tee, whose exit code takes the place of the program's
 
     @property
     def given(self) -> bool:
         return bool(self.script or self.module or self.command)
+
+    @property
+    def words(self) -> tuple[str, ...]:
+        """The command as a user would type it."""
+        what = ("-m", self.module) if self.module else (self.script or "",)
+        return (*(self.command or ("python", *what)), *self.args)
 
 
 @dataclass(frozen=True)
@@ -38,8 +56,12 @@ class Host:
     network: str | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     rdma: tuple[str, ...] = ()
-    engine: str | None = None
+    engine: EngineName | None = None
     layers: int | None = None
+    llama_cpp: str | None = None  # the folder of its programs
+    one_rank: bool = False  # one process uses all its GPUs
+    activate: str | None = None
+    prefix: tuple[str, ...] = ()
 
     @property
     def local(self) -> bool:
@@ -54,12 +76,19 @@ class Job:
     secrets: tuple[str, ...] = ()
     requirements: str | None = None
     setup: tuple[str, ...] = ()
+    on_exit: tuple[str, ...] = ()
     master_port: int | None = None
     stop_grace: float = 10.0
     peer_timeout: float = 60.0
     max_restarts: int = 0
     hang_after: float = 600.0
-    on_hang: str = "report"
+    on_hang: OnHang = "report"
+    shared: tuple[str, ...] = ()  # paths in the workdir, with no closing slash
+    restart_args: tuple[str, ...] = ()
+    on_lost_host: Literal["fail", "wait"] = "fail"
+    host_wait: float = 3600.0
+    collectives: Collectives = "auto"
+    bridge_port: int | None = None
 
 
 @dataclass(frozen=True)
@@ -67,6 +96,7 @@ class Sync:
     exclude: tuple[str, ...] = ()
     include: tuple[str, ...] = ()
     max_size: int = 10**9
+    shared: tuple[str, ...] = ()  # the job's, which the sync leaves to it
 
 
 @dataclass(frozen=True)
@@ -85,18 +115,26 @@ class Api:
 @dataclass(frozen=True)
 class Serve:
     model: str
-    dtype: str = "auto"
+    dtype: Dtype = "auto"
     listen: str = "127.0.0.1"
     port: int = 8100
     api_key_env: str = "DDPCTL_API_KEY"
     max_context: int | None = None
     max_batch: int = 32
     max_queue: int = 256
+    name: str | None = None
+    cors: tuple[str, ...] = ()
+    quantize: Quantize | None = None
+    adapter: str | None = None
+    speculation: Speculation = "ngram"
+    runtime: Runtime | None = None
+    on_llama_cpp: bool = False  # by `runtime`, or else by the model
+    given: frozenset[str] = frozenset()  # the keys that the file sets, since llama.cpp has other defaults
 
 
 @dataclass(frozen=True)
 class Torchrun:
-    rendezvous: str = "c10d"
+    rendezvous: Rendezvous = "c10d"
     endpoint: str | None = None
     min_hosts: int | None = None
     conf: Mapping[str, str] = field(default_factory=dict)
@@ -127,3 +165,7 @@ class Overrides:
     script: str | None = None  # as typed: relative to the current folder
     args: tuple[str, ...] | None = None
     name: str | None = None
+    module: str | None = None
+    env: Mapping[str, str] | None = None
+    devices: str | Sequence[int] | None = None
+    share: tuple[str, ...] = ()  # in addition to the file's `shared`

@@ -17,7 +17,7 @@ _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECA
 
 
 def destination(value: Any) -> str:
-    """What `ssh` is given, or "local"."""
+    """Reads a host as `ssh` is given it, or "local"."""
     typed = text(value)
     if not typed.isascii():
         import unicodedata
@@ -54,7 +54,7 @@ def safe_name(typed: str) -> str:
 
 
 def host_names(destinations: Sequence[str], taken: Iterable[str] = ()) -> list[str]:
-    """`ml@mini2:2222` is mini2. Only hosts that would clash keep their user and port in their names."""
+    """Names the hosts: `ml@mini2:2222` is mini2. Only those that would clash keep their user and port."""
     parts = [_parts(typed) for typed in destinations]
     used = {name.lower() for name in taken}
     variants: dict[str, set[tuple[str, str]]] = {}
@@ -74,7 +74,7 @@ def host_names(destinations: Sequence[str], taken: Iterable[str] = ()) -> list[s
 
 
 def identity(typed: str) -> tuple[str, str, str]:
-    """Equal for two spellings of one destination."""
+    """Returns a key that is equal for two spellings of one destination."""
     user, host, port = _parts(typed)
     return user, host.lower(), port
 

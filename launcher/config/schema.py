@@ -34,6 +34,7 @@ class Setting(NamedTuple):
 _PORT = integer(1, 65535)
 _ENV = Setting(table_of(word, settings.variable), '{ NCCL_DEBUG = "WARN" }')
 _API_KEY = Setting(settings.variable, '"DDPCTL_API_KEY"')
+_ORIGIN = matching(r"(?a)[a-zA-Z][\w+.-]*://[\w.:\[\]-]+/?", "a scheme and a host, with no path and no wildcard")
 _PROGRAM = {
     "script": Setting(settings.script, '"train.py"'),
     "module": Setting(matching(r"(?!.*\.py$)\w+(\.\w+)*", "a module's dotted name"), '"pkg.train"'),
@@ -41,8 +42,10 @@ _PROGRAM = {
     "args": Setting(argv, '["--epochs", 3]'),
 }
 _DEFAULTS = {
-    "python": Setting(text, '"~/venv/bin/python"'),
-    "workdir": Setting(text, '"~/llm"'),
+    "python": Setting(settings.host_path, '"~/venv/bin/python"'),
+    "workdir": Setting(settings.host_path, '"~/llm"'),
+    "activate": Setting(settings.shell_code, '"module load cuda"'),
+    "prefix": Setting(settings.command, '["apptainer", "exec", "--nv", "train.sif"]'),
     "procs": Setting(integer(0, 1024), "2"),
     "devices": Setting(settings.devices, "[0, 1]"),
     "network": Setting(settings.network, '"bridge0"'),
@@ -50,6 +53,7 @@ _DEFAULTS = {
     "rdma": Setting(list_of(settings.rdma_device), '["", "rdma_en2"]'),
     "engine": Setting(choice("torch", "mlx"), '"torch"'),
     "layers": Setting(integer(1, 10_000), "12"),
+    "llama_cpp": Setting(settings.host_path, '"~/llama.cpp/build/bin"'),
 }
 
 SCHEMA: Mapping[str, Mapping[str, Setting]] = {
@@ -67,16 +71,23 @@ SCHEMA: Mapping[str, Mapping[str, Setting]] = {
         "secrets": Setting(list_of(settings.variable), '["HF_TOKEN"]'),
         "requirements": Setting(settings.project_file, '"requirements.txt"'),
         "setup": Setting(settings.command, '["uv", "sync"]'),
+        "on_exit": Setting(settings.command, '["./notify.sh"]'),
         "master_port": Setting(_PORT, "29501"),
+        "collectives": Setting(choice("auto", "native", "bridge"), '"bridge"'),
+        "bridge_port": Setting(_PORT, "29400"),
         "stop_grace": Setting(duration(0), '"10s"'),
         "peer_timeout": Setting(duration(1), '"60s"'),
         "max_restarts": Setting(integer(0, 1_000_000), "3"),
         "hang_after": Setting(duration(1), '"10m"'),
         "on_hang": Setting(choice("report", "restart", "stop"), '"restart"'),
+        "shared": Setting(list_of(settings.shared_path), '["checkpoints/"]'),
+        "restart_args": Setting(argv, '["--resume"]'),
+        "on_lost_host": Setting(choice("fail", "wait"), '"wait"'),
+        "host_wait": Setting(duration(1), '"1h"'),
     },
     "sync": {
-        "exclude": Setting(list_of(text), '["checkpoints/"]'),
-        "include": Setting(list_of(text), '["data/small.csv"]'),
+        "exclude": Setting(list_of(settings.pattern), '["checkpoints/"]'),
+        "include": Setting(list_of(settings.pattern), '["data/small.csv"]'),
         "max_size": Setting(size, '"2GB"'),
     },
     "logs": {
@@ -91,12 +102,18 @@ SCHEMA: Mapping[str, Mapping[str, Setting]] = {
     "serve": {
         "model": Setting(text, '"HuggingFaceTB/SmolLM2-135M-Instruct"', required=True),
         "dtype": Setting(choice("auto", "float32", "float16", "bfloat16"), '"float32"'),
+        "quantize": Setting(choice("int8", "int4"), '"int8"'),
+        "adapter": Setting(text, '"lora/"'),
+        "speculation": Setting(choice("ngram", "off"), '"off"'),
         "listen": Setting(matching(r"[\w:][\w.:%-]*", "an address"), '"0.0.0.0"'),
         "port": Setting(_PORT, "8100"),
         "api_key_env": _API_KEY,
         "max_context": Setting(integer(1, 100_000_000), "8192"),
         "max_batch": Setting(integer(1, 100_000), "32"),
         "max_queue": Setting(integer(0, 1_000_000), "256"),
+        "name": Setting(text, '"smol"'),
+        "cors": Setting(list_of(_ORIGIN), '["http://localhost:3000"]'),
+        "runtime": Setting(choice("builtin", "llama.cpp"), '"llama.cpp"'),
     },
     "torchrun": {
         "rendezvous": Setting(choice("c10d", "static", "etcd", "etcd-v2"), '"c10d"'),

@@ -21,35 +21,73 @@ RESERVED = {
     **dict.fromkeys(("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_USE_AGENT_STORE"), "remove it"),
     **dict.fromkeys(("MLX_HOSTFILE", "MLX_IBV_DEVICES", "MLX_JACCL_COORDINATOR"), "remove it"),
     **dict.fromkeys(
-        ("DDPCTL_POD", "DDPCTL_JOB_UID", "DDPCTL_STACK_FILE", "DDPCTL_WORKER_DOOR", "DDPCTL_TAG"), "remove it"
+        ("DDPCTL_POD", "DDPCTL_JOB_UID", "DDPCTL_STACK_FILE", "DDPCTL_SPAWN_SERVER", "DDPCTL_TAG"), "remove it"
     ),
 }
 
 
 def is_absolute(path: str) -> bool:
-    """On any system, since the path is read on a host."""
+    """Whether a path is absolute on any system, since it is read on a host."""
     return bool(re.match(r"/|~|\\\\|[A-Za-z]:[\\/]", path))
 
 
 def variable(value: Any) -> str:
     name = text(value)
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-        # What stands here by mistake is often a secret's value, so it is not repeated.
+        # A bad name here is often a secret's value, so the message does not quote it.
         raise Invalid("must be a variable's name: letters, digits and underscores", "give the name, not the value")
     if name.upper() in RESERVED:
         raise Invalid(f"is refused, because ddpctl sets {name.upper()} for each rank", RESERVED[name.upper()])
     return name
 
 
+def host_path(value: Any) -> str:
+    """Reads a path on a host. No shell expands it, so the home's variable becomes `~`, and any other is refused."""
+    path = re.sub(r"^(\$HOME|\$\{HOME\}|%USERPROFILE%|\$env:USERPROFILE)(?=[/\\]|$)", "~", text(value))
+    if found := re.search(r"\$\{\w+\}|\$[A-Z_][A-Z0-9_]+|%[A-Z_]{3,}%", path):
+        raise Invalid(f"holds {found[0]}, which no shell expands", "write the path out; it may start with ~")
+    return path
+
+
+def pattern(value: Any) -> str:
+    """Reads a .gitignore pattern. One that is spelled as a path would match nothing, so it is respelled."""
+    negation, path = re.findall(r"(!?)(.*)", text(value))[0]
+    path = re.sub(r"^(\./)+", "/", re.sub(r"\\(?![ #!\[\]])", "/", path))
+    if re.match(r"(~|\.\.|\$HOME|[A-Za-z]:)/", path):
+        raise Invalid(f"has {show(value)}, which can match nothing in the project", "give its path from the project")
+    return f"{negation}{path}"
+
+
+def shell_code(value: Any) -> str:
+    if not isinstance(value, str) or not value.strip() or "\0" in value:
+        raise wrong(value, "a line of shell code")
+    unquoted = re.sub(r"""'[^']*'|"[^"]*"|(^|\s)#.*""", "", value)
+    if found := re.search(r"[\u00a0\u2000-\u200b\u202f\u3000\u2018-\u201f]|(?<= )[\u2013\u2014]", unquoted):
+        cause = f"holds U+{ord(found[0]):04X}, a typographic space, quote or dash that the shell takes for a letter"
+        raise Invalid(cause, "retype the line")
+    return value
+
+
 def project_file(value: Any) -> str:
-    """A path in the project, with forward slashes, or an absolute path on the hosts."""
-    typed = text(value)
+    """Reads a path in the project, with forward slashes, or an absolute path on the hosts."""
+    typed = host_path(value)
     if is_absolute(typed):
         return typed
     path = posixpath.normpath(typed.replace("\\", "/"))
     if path.split("/")[0] in (".", ".."):
         remedy = "move it into the folder of the hosts file, or give its absolute path on the hosts"
         raise Invalid(f"is {show(typed)}, which is not a file in the project", remedy)
+    return path
+
+
+def shared_path(value: Any) -> str:
+    typed = text(value)
+    path = posixpath.normpath(typed.replace("\\", "/"))
+    if is_absolute(typed) or path.split("/")[0] in (".", "..", ".ddpctl"):
+        remedy = 'name a file or folder in it, such as "checkpoints/", which may be a link to another disk'
+        raise Invalid(f"has {show(typed)}, which is not a path inside the workdir", remedy)
+    if re.search(r"[*?]", path):
+        raise Invalid(f"has the pattern {show(typed)}", "name a file, or the folder that the script saves into")
     return path
 
 
@@ -100,7 +138,7 @@ def devices(value: Any) -> tuple[int, ...]:
 
 
 def rdma_device(value: Any) -> str:
-    """Several links toward one rank are joined with commas."""
+    """Reads the RDMA device toward one rank. Several are joined with commas."""
     if isinstance(value, list):
         return ",".join(map(text, value))
     return "" if value == "" else text(value)
@@ -120,7 +158,7 @@ def conf_value(value: Any) -> str:
 
 
 def quantity(value: Any) -> str:
-    """An amount in Kubernetes' own spelling. "16GB" and "16 GiB" are respelled."""
+    """Reads an amount into Kubernetes' own spelling. "16GB" and "16 GiB" are respelled."""
     found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:(m)|([kmgtKMGT])([iI])?[bB]?)?", word(value).strip())
     if not found:
         raise wrong(value, 'an amount such as "16Gi" or 8')

@@ -13,8 +13,13 @@ from launcher.contract.errors import ConfigError, Finding
 
 Key = tuple[str, ...]
 
+MAX_KEY_PARTS = 50  # tomllib's memory grows with the square of this
+_LONG_KEY = re.compile(
+    rf"""(?m)(?:^|[\[{{,])(?:[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.){{{MAX_KEY_PARTS}}}"""
+)
+
 # What a line that does not parse may hold, the cause, and the remedy. The first match wins.
-_SLIPS = (
+_TYPOS = (
     (
         r"""^[^#"']*[\u2018-\u201f\u00ab\u00bb]|[\u2019\u201c\u201d][\s,\]}]*$|[\u201c\u201d]\s*,""",
         "typographic quotes are not TOML",
@@ -31,16 +36,11 @@ _SLIPS = (
         r"put a Windows path between single quotes, as in 'C:\Users\ml', or write it with /",
     ),
     (r"^\s*\[hosts\.[^\"'\]]*[@:\[]", "this host's name needs quotes", 'write it as [hosts."ml@gpu[01-04]"]'),
-    (r"=\s*(True|False|TRUE|FALSE)\b", "TOML spells true and false in lower case", "write true or false"),
-    (r"^\s*[\w-]+\s*:", "a key is followed by a colon", "this file is TOML: write key = value"),
-    (r"^\s*(//|;)", "this is no TOML comment", "start comments with #"),
-    (r"=\s*\d+[,.\s]\d+\s*(#.*)?$", "the number has a separator in it", "write digits alone, and . for decimals"),
     (
         r"=\s*\[?\s*(?![\d.]+\s*[,\]]|true|false)[^\s\"'\[\]{]",
         "the value is not valid TOML",
         'put text between " quotes',
     ),
-    (r"^\s*[\w.@-]+(\s+slots=\d+)?\s*$", "this is no key = value line", "`ddpctl init --from FILE` reads host lists"),
 )
 
 
@@ -75,7 +75,7 @@ class Source:
 
     @cached_property
     def _places(self) -> dict[Key, tuple[int, list[str]]]:
-        """tomllib keeps no positions, so each statement is parsed again on its own."""
+        """Finds each key's lines by parsing each statement on its own, because tomllib keeps no positions."""
         places: dict[Key, tuple[int, list[str]]] = {}
         table: Key = ()
         pending: list[str] = []
@@ -95,7 +95,7 @@ class Source:
 
 
 def fold(name: str) -> str:
-    """`Master-Port` is `master_port`."""
+    """Normalises a key: `Master-Port` becomes `master_port`."""
     return name.strip().lower().replace("-", "_")
 
 
@@ -107,6 +107,9 @@ def _keys(data: dict[str, Any]) -> Iterator[Key]:
 
 
 def _parse(path: Path, text: str) -> dict[str, Any]:
+    if found := _LONG_KEY.search(text):
+        cause = f"a key has more than {MAX_KEY_PARTS} parts"
+        raise ConfigError(finding_at(path, text.count("\n", 0, found.end()) + 1, cause, "shorten it"))
     try:
         return tomllib.loads(text, parse_float=Decimal)
     except tomllib.TOMLDecodeError as error:
@@ -126,7 +129,7 @@ def _explain(path: Path, text: str, message: str) -> Finding:
         if "hosts." in line:
             remedy = "give each host one table, and write hosts either as a list or as tables"
         return finding_at(path, number, f"{line.split('=')[0].strip()} is given twice", remedy)
-    for pattern, cause, remedy in _SLIPS:
+    for pattern, cause, remedy in _TYPOS:
         if re.search(pattern, line):
             return finding_at(path, number, cause, remedy)
     remedy = "look for a missing quote, comma or bracket here or just above"

@@ -1,6 +1,6 @@
-"""A small text file, however its editor saved it."""
+"""Reads a small text file, however its editor saved it."""
 
-import codecs
+import json
 import os
 import re
 from pathlib import Path
@@ -9,17 +9,9 @@ from launcher.contract.errors import ConfigError, Finding
 
 MAX_BYTES = 1 << 20
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
 
 def shown(path: Path) -> str:
-    """The path as a message gives it: short when the file is at hand."""
+    """Returns the path for a message: relative if it is below the current folder."""
     try:
         return str(Path(os.path.abspath(path)).relative_to(Path.cwd()))
     except (ValueError, OSError):
@@ -31,7 +23,7 @@ def finding_at(path: Path, line: int | None, cause: str, remedy: str | None) -> 
 
 
 def read_text(path: Path) -> str:
-    """The file's text, with no byte-order mark and with plain newlines."""
+    """Returns the file's text, with no byte-order mark and with plain newlines."""
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -42,15 +34,14 @@ def read_text(path: Path) -> str:
     if data.startswith(b"{\\rtf"):
         remedy = "save it as plain text (TextEdit: Format > Make Plain Text)"
         raise ConfigError(finding_at(path, 1, "the file is rich text (RTF)", remedy))
-    encoding = _encoding(data)
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))  # UTF-8, -16 or -32, with or without a byte-order mark
     except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-        cause = f"byte 0x{data[error.start]:02X} is not valid {encoding.upper()}"
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        cause = f"byte 0x{error.object[error.start]:02X} is not valid {error.encoding.upper()}"
         raise ConfigError(finding_at(path, line, cause, "save the file as UTF-8")) from None
     # A final Ctrl-Z is what `copy a+b` leaves on Windows.
-    text = text.lstrip("\ufeff").removesuffix("\x1a").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    text = re.sub(r"\r\r?\n|\r", "\n", text.lstrip("\ufeff").removesuffix("\x1a"))
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         remedy = "save the file as UTF-8; PowerShell's >> appends UTF-16 to any file"
@@ -58,12 +49,3 @@ def read_text(path: Path) -> str:
     # Pasted with its Markdown fence. The fence's lines are emptied, so the others keep their numbers.
     fenced = re.fullmatch(r"(\s*)```\w*(\n.*\n)```\s*", text, re.DOTALL)
     return fenced[1] + fenced[2] if fenced else text
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    if len(data) > 1 and (data[0] == 0) != (data[1] == 0):
-        return "utf-16-le" if data[0] else "utf-16-be"
-    return "utf-8"

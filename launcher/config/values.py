@@ -1,6 +1,7 @@
 """Readers for single values. Each returns the value as the model holds it, or raises `Invalid`."""
 
 import json
+import math
 import re
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -15,7 +16,7 @@ _BACKSLASH = r"put a Windows path between single quotes, as in 'C:\temp', or wri
 
 
 class Invalid(Exception):
-    """`cause` continues a sentence that starts with the key."""
+    """A value was refused. `cause` continues a sentence that starts with the key."""
 
     def __init__(self, cause: str, remedy: str | None = None, key: str | None = None) -> None:
         super().__init__(cause)
@@ -45,7 +46,7 @@ def closest(word: str, known: list[str]) -> str | None:
 
 
 def word(value: Any) -> str:
-    """An argument or a variable's value: any scalar, passed on as it was typed."""
+    """Reads an argument or a variable's value: any scalar, passed on as it was typed."""
     if isinstance(value, list | dict):
         raise Invalid(f"must be text or a number, not {show(value)}", "put it between single quotes")
     if isinstance(value, bool):
@@ -62,7 +63,7 @@ def word(value: Any) -> str:
 
 
 def text(value: Any) -> str:
-    """A name or a path: one line, not empty."""
+    """Reads a name or a path: one line, not empty."""
     if not isinstance(value, str):
         raise wrong(value, "text between quotes")
     if re.search(r"[\x00-\x1f\x7f]", value):
@@ -96,7 +97,7 @@ def choice(*options: str) -> Reader[str]:
 
 def integer(low: int, high: int) -> Reader[int]:
     def read(value: Any) -> int:
-        # 29.500 may be a German 29500, and 2.000 a German 2000; only 2.0 is surely 2.
+        # The dot in 29.500 or 2.000 may separate thousands, so the only fraction that is accepted is .0.
         whole = None if isinstance(value, list | dict) else re.fullmatch(r"\+?(\d{1,18})(\.0)?", word(value).strip())
         if not whole or not low <= int(whole[1]) <= high:
             raise wrong(value, f"a whole number from {low} to {high}")
@@ -145,7 +146,7 @@ def argv(value: Any) -> tuple[str, ...]:
 
 
 def list_of(reader: Reader[T]) -> Reader[tuple[T, ...]]:
-    """A lone value is a list of one."""
+    """Makes a reader of lists, which takes a lone value as a list of one."""
     return lambda value: tuple(reader(item) for item in (value if isinstance(value, list) else [value]))
 
 
@@ -165,13 +166,13 @@ def table_of(reader: Reader[T], names: Reader[str] = text) -> Reader[dict[str, T
 
 
 def passthrough(value: Any) -> Any:
-    """Data in another system's schema, which that system checks. Only what JSON cannot hold is changed or refused."""
+    """Reads data whose schema another system checks. Only what JSON cannot hold is changed or refused."""
     if isinstance(value, dict):
         return {name: passthrough(item) for name, item in value.items()}
     if isinstance(value, list):
         return [passthrough(item) for item in value]
     if isinstance(value, float):
-        if value - value != 0:
+        if not math.isfinite(value):
             raise wrong(value, "a finite number")
         return float(value)
     return value if isinstance(value, int) else word(value)

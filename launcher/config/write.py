@@ -13,7 +13,7 @@ from launcher.config.schema import SCHEMA, Table
 
 
 class _Encoder(toml.TomlEncoder):  # type: ignore[type-arg]
-    """The package's own string encoder turns C:\\x64 into an escape."""
+    """Replaces the package's string encoder, which turns C:\\x64 into an escape."""
 
     def dump_value(self, v: Any) -> str:
         if isinstance(v, str):
@@ -35,7 +35,7 @@ class _Inline:
 
 
 def render(hosts: Sequence[Host], job: Job | None = None) -> str:
-    """Text that loads back as `hosts` and `job`, with nothing that is a default anyway.
+    """Returns text that loads back as `hosts` and `job`, with nothing that is a default anyway.
 
     A job with an empty name is named after its folder. A host with no program of its own runs the job's.
     """

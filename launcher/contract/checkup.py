@@ -1,6 +1,6 @@
 """What `doctor` learns about a host, beyond a survey."""
 
-from typing import NamedTuple, Optional
+from typing import Literal, NamedTuple, Optional
 
 from launcher.contract.facts import Memory
 
@@ -28,7 +28,7 @@ class Logind(NamedTuple):
 class Torch(NamedTuple):
     """The result of importing torch and forming a group of one."""
 
-    step: str  # the one that failed, import or init; or done
+    step: Literal["import", "init", "done"]  # the step that failed, or "done"
     error: Optional[str] = None
     version: Optional[str] = None
     cuda: Optional[str] = None  # what it was built for
@@ -36,7 +36,7 @@ class Torch(NamedTuple):
     nccl: Optional[str] = None
 
 
-class Condition(NamedTuple):
+class HostHealth(NamedTuple):
     disks: tuple[Disk, ...] = ()  # the workdir's, then the run directories' if that is another
     shm: Optional[Memory] = None
     open_files: Optional[int] = None  # the hard limit; None for no limit

@@ -1,11 +1,13 @@
 """Getting a host's Python environment ready for a job."""
 
 from collections.abc import Mapping
-from typing import NamedTuple, Optional
+from typing import Literal, NamedTuple, Optional
+
+SetupKind = Literal["install", "setup"]
 
 
 class Recipe(NamedTuple):
-    """A venv comes from a requirements `file` or from `packages`. `setup` runs after it."""
+    """How to prepare a host. A venv comes from a requirements `file` or from `packages`. `setup` runs after it."""
 
     workdir: str
     env: dict[str, str]
@@ -17,6 +19,9 @@ class Recipe(NamedTuple):
     digest: Optional[str] = None  # of `file`, where the host's copy is not the one that a launch would use
     packages: tuple[str, ...] = ()  # as pip takes them; a Python that has them all already is used as it is
     setup: tuple[str, ...] = ()
+    gpus: Optional[tuple[str, ...]] = None  # numbers or UUIDs of those that `packages` must work on; None for all
+    activate: Optional[str] = None
+    prefix: tuple[str, ...] = ()
 
 
 class Environment(NamedTuple):
@@ -25,10 +30,10 @@ class Environment(NamedTuple):
     earlier: Optional[str] = None  # while it is pending: the Python of the last venv that was built
 
 
-class Step(NamedTuple):
-    """News from an installer or from `setup`."""
+class SetupLine(NamedTuple):
+    """A line of output from an installer or from `setup`."""
 
-    kind: str  # install or setup
+    kind: SetupKind
     line: str
 
 

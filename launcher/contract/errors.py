@@ -1,14 +1,18 @@
 """Problems as users see them: where, what, and what to do."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Optional
+from typing import Literal, NamedTuple, Optional
+
+Severity = Literal["error", "warning"]
+
+MOVE_STATE = "export DDPCTL_HOME as a folder of your own there, where a non-interactive login sees it, as in ~/.bashrc"
 
 
 class Finding(NamedTuple):
     message: str
     remedy: Optional[str] = None
     hosts: tuple[str, ...] = ()
-    severity: str = "error"  # or "warning"
+    severity: Severity = "error"
 
     def __str__(self) -> str:
         return f"{', '.join(self.hosts)}: {self.message}" if self.hosts else self.message
@@ -50,7 +54,7 @@ def raise_on_errors(findings: Iterable[Finding]) -> None:
 
 
 def fold_findings(findings: Iterable[Finding]) -> list[Finding]:
-    """One finding for all the hosts that have the same problem."""
+    """Merges the findings that differ only in their hosts."""
     folded: dict[Finding, dict[str, None]] = {}
     for finding in findings:
         folded.setdefault(finding._replace(hosts=()), {}).update(dict.fromkeys(finding.hosts))

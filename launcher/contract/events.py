@@ -1,8 +1,9 @@
 """What a verb reports while it works. A listener may be called from any thread."""
 
-from typing import Callable, NamedTuple, Optional, Union
+from typing import Callable, Literal, NamedTuple, Optional, Union
 
 from launcher.contract.errors import Finding
+from launcher.contract.sources import rank_of
 
 
 class Lines(NamedTuple):
@@ -12,10 +13,11 @@ class Lines(NamedTuple):
     source: str  # a rank's number, or a name such as "ddpctl" or "torchrun"
     text: str
     time: float = 0.0
+    redrawn: bool = False  # it is one state of a line that the process redraws, such as a progress bar
 
     @property
     def rank(self) -> Optional[int]:
-        return int(self.source) if self.source.isdigit() else None
+        return rank_of(self.source)
 
 
 class Note(NamedTuple):
@@ -25,12 +27,12 @@ class Note(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """A task is finished when `done` reaches `total`."""
+    """How far a task is. It is finished when `done` reaches `total`."""
 
     task: str
     done: int
     total: Optional[int]
-    unit: str = "bytes"  # or "steps"
+    unit: Literal["bytes", "steps"] = "bytes"
     detail: str = ""
 
 
@@ -39,4 +41,4 @@ Listener = Callable[[Event], None]
 
 
 def ignore(event: Event) -> None:
-    """The listener of a caller that wants only the result."""
+    """Drops the event, for a caller that wants only the result."""

@@ -1,6 +1,12 @@
 """What a survey learns about a host."""
 
-from typing import NamedTuple, Optional
+from typing import Literal, NamedTuple, Optional
+
+from launcher.contract.queue import Occupancy
+
+Family = Literal["linux", "darwin", "windows"]
+# "container" is a bridge such as docker0, virbr0 or br-*.
+InterfaceKind = Literal["ethernet", "loopback", "wifi", "thunderbolt", "infiniband", "tunnel", "container"]
 
 
 class Address(NamedTuple):
@@ -11,12 +17,12 @@ class Address(NamedTuple):
 class Interface(NamedTuple):
     name: str  # as Gloo takes it: on Windows, the adapter's friendly name
     addresses: tuple[Address, ...]  # in the system's own order
-    kind: str = "ethernet"  # or loopback, wifi, thunderbolt, infiniband, tunnel, container (docker0, virbr0, br-*)
+    kind: InterfaceKind = "ethernet"
     mtu: Optional[int] = None
 
 
 class Process(NamedTuple):
-    """One process, for ever: a pid alone may come to mean another."""
+    """Identifies a process. A pid alone does not, because the system reuses pids."""
 
     pid: int
     started: str  # opaque: the boot's id and the start time
@@ -59,6 +65,24 @@ class Python(NamedTuple):
     path: str
     version: str
     packages: dict[str, str]  # versions of the few that matter, by lower-case distribution name
+    torch_build: Optional[str] = None  # "cpu", "cuda 13.0", "hip 7.2" or "xpu 20250301"; None if it is not known
+    machine: str = ""  # what it runs as, such as "arm64"
+    import_path: tuple[str, ...] = ()
+
+    @property
+    def has_rocm(self) -> bool:
+        return (self.torch_build or "").startswith("hip")
+
+    @property
+    def cuda(self) -> Optional[str]:
+        """The version of CUDA that its torch is built for."""
+        kind, _, version = (self.torch_build or "").partition(" ")
+        return version if kind == "cuda" else None
+
+    @property
+    def lacks_cuda(self) -> bool:
+        """Whether its torch is known to be built without CUDA."""
+        return self.torch_build is not None and self.cuda is None
 
 
 class Port(NamedTuple):
@@ -68,6 +92,13 @@ class Port(NamedTuple):
     free: bool = True
     holder: Optional[PortHolder] = None
     job: Optional[str] = None  # the live ddpctl job that has it
+
+
+class Activation(NamedTuple):
+    """What gives a job its variables on a host. They are not stored, since they may hold secrets."""
+
+    line: Optional[str] = None  # the user's `activate`
+    conda: Optional[str] = None  # the folder of the conda environment that the job's Python belongs to
 
 
 class Question(NamedTuple):
@@ -85,8 +116,14 @@ class Question(NamedTuple):
     procs: Optional[int] = None
     ports: Optional[dict[str, int]] = None  # by purpose
     pinned: tuple[str, ...] = ()  # the purposes for which no other port will do
+    local: bool = False
     clear: bool = False  # end a dead run's process that holds one of them
     pending: bool = False  # the environment has yet to be built, so its programs need not exist
+    serving: bool = False  # a model is to be placed
+    activate: Optional[str] = None
+    prefix: tuple[str, ...] = ()
+    chooses_gpus: bool = False  # the hosts file does, so the host's own CUDA_VISIBLE_DEVICES has no say
+    checkpoints: bool = False  # list those in the workdir, if the job has run here before
 
 
 class Claim(NamedTuple):
@@ -94,12 +131,13 @@ class Claim(NamedTuple):
     live: tuple[str, ...] = ()  # runs
     last_number: int = 0
     leftovers: int = 0
+    has_copy: bool = False  # the host has the version of the project that it was asked about
 
 
 class Identity(NamedTuple):
-    """What an agent says on arrival."""
+    """What an agent reports about its host when it starts."""
 
-    family: str  # linux, darwin or windows
+    family: Family
     arch: str
     machine: str  # equal for hosts that share a loopback interface
     home: str
@@ -120,5 +158,15 @@ class Survey(NamedTuple):
     probe_port: int
     probe_token: str
     ports: dict[str, Port]  # by purpose: master, api, ring0, ring1, ...
+    occupancy: Occupancy = Occupancy()
     searched: tuple[str, ...] = ()  # the Pythons that were tried
     pending: bool = False  # `python` and `tool` may be where a launch will put them
+    agent_program: str = ""  # the agent's Python, as a firewall knows it
+    gpu_error: Optional[str] = None  # what nvidia-smi said in place of a GPU's row
+    metal_limit: Optional[int] = None  # the bytes that a Mac's GPU may use, if a model is to be placed
+    amd_gpus: tuple[Memory, ...] = ()  # if a model is to be placed
+    activation: Activation = Activation()
+    prefix: tuple[str, ...] = ()  # with the absolute path of its first word
+    passed_over: Optional[str] = None  # the first Python that the search tried in vain, and why it did not run
+    python_error: Optional[str] = None  # why the Python that was given is of no use
+    checkpoints: Optional[dict[str, str]] = None  # fingerprints, by name

@@ -2,6 +2,7 @@
 
 import json
 import struct
+from collections.abc import Mapping, Sequence
 from typing import Any, Callable, NamedTuple, Optional
 
 _LENGTHS = struct.Struct("!II")
@@ -16,9 +17,26 @@ class Frame(NamedTuple):
     head: dict[str, Any]
     blob: bytes = b""
 
-    def encode(self) -> bytes:
-        head = json.dumps(self.head, separators=(",", ":")).encode()
-        return b"".join((_LENGTHS.pack(len(head), len(self.blob)), head, self.blob))
+
+def pack(head: Mapping[str, object]) -> bytes:
+    """Encodes a frame. A record becomes the list of its fields, and `bytes` its start and end in the raw part."""
+    parts: list[bytes] = []
+    size = 0
+
+    def convert(value: object) -> object:
+        nonlocal size
+        if isinstance(value, bytes):
+            parts.append(value)
+            size += len(value)
+            return size - len(value), size
+        if isinstance(value, Mapping):
+            return dict(value)
+        if isinstance(value, Sequence):
+            return list(value)
+        raise TypeError(f"a {type(value).__name__} cannot be sent")
+
+    text = json.dumps(head, separators=(",", ":"), default=convert).encode()
+    return b"".join((_LENGTHS.pack(len(text), size), text, *parts))
 
 
 class FrameReader:
@@ -27,7 +45,7 @@ class FrameReader:
         self._buffer = bytearray(already_read)
 
     def next(self) -> Optional[Frame]:
-        """None once the stream has ended, even in the middle of a frame."""
+        """Reads the next frame. Returns None once the stream has ended, even in the middle of a frame."""
         if not self._fill(_LENGTHS.size):
             return None
         head_size, blob_size = _LENGTHS.unpack_from(self._buffer)

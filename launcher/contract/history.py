@@ -4,18 +4,54 @@ Times are Unix times by the hub's clock, which every supervisor follows, so they
 """
 
 from collections.abc import Iterable
-from typing import NamedTuple, Optional, Union
+from typing import Literal, NamedTuple, Optional, Union, get_args
 
 from launcher.contract.errors import Finding
 from launcher.contract.facts import Process
+from launcher.contract.groups import GroupTrouble
 from launcher.contract.plan import RunPlan
+from launcher.contract.sources import is_rank
 
 VANISHED = "its supervisor was killed, or it rebooted"
+SHUT_DOWN = "its supervisor got SIGTERM, as at a shutdown"
+ORDERS_KEPT = 8
+
+EndState = Literal["succeeded", "failed", "stopped"]
+HaltReason = Literal["succeeded", "failed", "stopped", "restart"]
+Action = Literal["wait", "run", "halt", "finish"]
 
 
 class Begun(NamedTuple):
     time: float
     supervisor: Process
+
+
+class Queued(NamedTuple):
+    """What a run that has not been placed waits for on this host, written whenever that changes."""
+
+    time: float
+    waits_for: str
+
+
+class Dialled(NamedTuple):
+    """How far the latest try to reach the hub came, written whenever that changes."""
+
+    time: float
+    outcome: Literal["ok", "resolve", "connect"]  # or else the step that failed
+    address: Optional[str] = None  # literal
+    error: Optional[str] = None
+
+
+class Ordered(NamedTuple):
+    """A new order from the hub."""
+
+    time: float
+    action: Action
+    attempt: int
+    detail: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.action} (attempt {self.attempt}{self.detail and ', '}{self.detail})"
 
 
 class Attempted(NamedTuple):
@@ -39,10 +75,10 @@ class Reached(NamedTuple):
 
 
 class Halting(NamedTuple):
-    """Written before any signal is sent."""
+    """The attempt is being ended. This is written before any signal is sent."""
 
     time: float
-    reason: str  # succeeded, failed, stopped or restart
+    reason: HaltReason
 
 
 class Unwinding(NamedTuple):
@@ -70,12 +106,13 @@ class Exited(NamedTuple):
 
 
 class Condition(NamedTuple):
-    """Written whenever one of these changes."""
+    """The job's health, written whenever it changes."""
 
     time: float
     api_healthy: bool = False
     hung: bool = False
     notes: tuple[str, ...] = ()
+    forming: bool = False  # it is not known yet whether the ranks will form one process group
 
 
 class Dumped(NamedTuple):
@@ -93,15 +130,18 @@ class Failure(NamedTuple):
     time: float
     code: int
     victim: bool
+    error: str = ""  # the last line of its stderr that names an exception
 
 
 class Verdict(NamedTuple):
-    state: str  # succeeded, failed or stopped
-    reason: Optional[str] = None  # of a failure: rank, lost or hang
-    host: Optional[str] = None  # the lost host
+    state: EndState
+    reason: Optional[Literal["rank", "lost", "hang", "group", "files", "queue", "trials"]] = None  # of a failure
+    host: Optional[str] = None  # the lost host, or the one that could not get the shared files
     detail: str = ""
     since: Optional[float] = None  # when the lost host was last heard
     failure: Optional[Failure] = None
+    absent: tuple[str, ...] = ()  # the hosts that the hub waited for in vain
+    trouble: Optional[GroupTrouble] = None  # with the reason "group"
 
 
 class Ended(NamedTuple):
@@ -115,11 +155,8 @@ def outlived(pids: Iterable[int]) -> Finding:
     return Finding(f"pid {', '.join(map(str, pids))} outlived SIGKILL", remedy)
 
 
-Entry = Union[Begun, Attempted, Spawned, Reached, Halting, Exited, Condition, Dumped, Ended]
-ENTRIES: dict[str, type[Entry]] = {
-    kind.__name__.lower(): kind
-    for kind in (Begun, Attempted, Spawned, Reached, Halting, Exited, Condition, Dumped, Ended)
-}
+Entry = Union[Begun, Queued, Dialled, Ordered, Attempted, Spawned, Reached, Halting, Exited, Condition, Dumped, Ended]
+ENTRIES: dict[str, type[Entry]] = {kind.__name__.lower(): kind for kind in get_args(Entry)}
 
 
 class Life(NamedTuple):
@@ -140,6 +177,9 @@ class History(NamedTuple):
     condition: Condition = Condition(0.0)
     dumped: Optional[Dumped] = None
     ended: Optional[Ended] = None
+    dialled: Optional[Dialled] = None
+    orders: tuple[Ordered, ...] = ()  # the latest few
+    queued: Optional[Queued] = None
 
 
 class Vitals(NamedTuple):
@@ -151,6 +191,13 @@ class Vitals(NamedTuple):
     last_line_time: Optional[float] = None
 
 
+class TrialView(NamedTuple):
+    plan: RunPlan
+    history: History
+    alive: bool
+    last_line: Optional[str] = None
+
+
 class View(NamedTuple):
     """One run, as one host knows it now."""
 
@@ -160,6 +207,8 @@ class View(NamedTuple):
     now: float
     workdir: str = ""
     vitals: Optional[dict[str, Vitals]] = None
+    host: str = ""  # its name in this run, which the hosts file may since have changed
+    trials: tuple[TrialView, ...] = ()  # of a sweep: those that were placed on this host
 
 
 def fold(entries: Iterable[Entry]) -> History:
@@ -170,11 +219,19 @@ def fold(entries: Iterable[Entry]) -> History:
         if isinstance(entry, Begun):  # a host that joins a run again starts afresh
             history = History({}, entry)
         elif isinstance(entry, Attempted):
-            history = History({}, history.begun, entry.attempt, entry.clock_offset, history.started or entry.time)
+            history = History(
+                lives={},
+                begun=history.begun,
+                attempt=entry.attempt,
+                clock_offset=entry.clock_offset,
+                started=history.started or entry.time,
+                dialled=history.dialled,
+                orders=history.orders,
+            )
         elif isinstance(entry, Spawned):
             if entry.generation != generation:
                 generation = entry.generation
-                for source in [source for source in lives if source.isdigit()]:
+                for source in [source for source in lives if is_rank(source)]:
                     del lives[source]
             lives[entry.source] = Life(entry)
         elif isinstance(entry, Reached):
@@ -187,6 +244,12 @@ def fold(entries: Iterable[Entry]) -> History:
             history = history._replace(condition=entry)
         elif isinstance(entry, Dumped):
             history = history._replace(dumped=entry)
+        elif isinstance(entry, Queued):
+            history = history._replace(queued=entry)
+        elif isinstance(entry, Dialled):
+            history = history._replace(dialled=entry)
+        elif isinstance(entry, Ordered):
+            history = history._replace(orders=(*history.orders, entry)[-ORDERS_KEPT:])
         else:
             history = history._replace(ended=entry)
     return history

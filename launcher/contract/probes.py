@@ -1,6 +1,9 @@
 """One host dialling another's agent, to prove a path."""
 
-from typing import NamedTuple, Optional
+from typing import Literal, NamedTuple, Optional
+
+# "ok", the step that failed, or "pending" if the caller did not wait for the result.
+Outcome = Literal["ok", "resolve", "connect", "answer", "transfer", "pending"]
 
 
 class Dial(NamedTuple):
@@ -14,8 +17,7 @@ class Dial(NamedTuple):
 
 class Reach(NamedTuple):
     dial: Dial
-    # ok, or the step that failed: resolve, connect, answer, transfer; or pending, if we did not wait to see.
-    outcome: str
+    outcome: Outcome
     error: Optional[str] = None
     errno: Optional[int] = None
     address: Optional[str] = None  # literal, where the dial gave a name

@@ -1,13 +1,19 @@
 """What the verbs return. `--json` prints these records as they are, so fields are only ever added."""
 
-from typing import Any, NamedTuple, Optional
+from typing import Any, Literal, NamedTuple, Optional
 
 from launcher.contract.errors import Finding
 
-LIVE_STATES = ("starting", "running", "restarting", "stopping")
+RunState = Literal["none", "queued", "starting", "running", "restarting", "stopping", "succeeded", "failed", "stopped"]
+HostState = Literal[RunState, "unreachable", "lost"]
+# A rank is starting, running, succeeded, failed or stopped. If its host has no record of it, it has the host's state.
+RankState = HostState
+CauseKind = Literal["rank", "lost", "hang", "launch"]
+
+LIVE_STATES: tuple[RunState, ...] = ("queued", "starting", "running", "restarting", "stopping")
 
 
-class Master(NamedTuple):
+class Endpoint(NamedTuple):
     address: str
     port: int
 
@@ -15,16 +21,19 @@ class Master(NamedTuple):
         return f"[{self.address}]:{self.port}" if ":" in self.address else f"{self.address}:{self.port}"
 
 
+Master = Endpoint  # its public name
+
+
 class HostStatus(NamedTuple):
     name: str
-    state: str  # a run's state, or "unreachable" or "lost"
+    state: HostState
     detail: Optional[str] = None
 
 
 class RankStatus(NamedTuple):
     rank: int
     host: str
-    state: str  # starting, running, succeeded, failed or stopped; or its host's "unreachable" or "lost"
+    state: RankState
     pid: Optional[int] = None
     exit_code: Optional[int] = None  # 128 + N after signal N
     signal: Optional[str] = None
@@ -43,7 +52,7 @@ class Cause(NamedTuple):
     rank: Optional[int]
     summary: str  # "ValueError: batch has 0 rows"
     remedy: Optional[str] = None
-    kind: str = "rank"  # or "lost", "hang", "launch"
+    kind: CauseKind = "rank"
     headline: str = ""  # "rank 3 on gpu2 exited with code 1"
     frames: tuple[str, ...] = ()
     victims: tuple[int, ...] = ()  # ranks that failed because of it
@@ -51,7 +60,7 @@ class Cause(NamedTuple):
 
 
 class StackGroup(NamedTuple):
-    """Ranks that stand at the same place."""
+    """Ranks that have the same stack."""
 
     ranks: tuple[int, ...]
     hosts: tuple[str, ...]
@@ -59,11 +68,22 @@ class StackGroup(NamedTuple):
     remedy: Optional[str] = None
 
 
+class TrialStatus(NamedTuple):
+    trial: int
+    values: dict[str, str]
+    state: HostState
+    host: Optional[str] = None
+    exit_code: Optional[int] = None
+    duration: Optional[float] = None
+    last_line: Optional[str] = None
+    cause: Optional[Cause] = None
+
+
 class RunStatus(NamedTuple):
     job: str
-    state: str  # none, starting, running, restarting, stopping, succeeded, failed or stopped
+    state: RunState
     attempt: int = 0
-    master: Optional[Master] = None
+    master: Optional[Endpoint] = None
     hosts: tuple[HostStatus, ...] = ()
     ranks: tuple[RankStatus, ...] = ()
     cause: Optional[Cause] = None
@@ -73,6 +93,11 @@ class RunStatus(NamedTuple):
     api_healthy: Optional[bool] = None  # None for a job with no API
     hang: tuple[StackGroup, ...] = ()  # the stacks, while the job is silent past hang_after
     notes: tuple[str, ...] = ()
+    command: tuple[str, ...] = ()
+    commit: Optional[str] = None  # None outside a git repository
+    dirty: Optional[bool] = None  # the project had changes, or new files, that the commit lacks
+    gpus: Optional[int] = None  # that a queued run waits for, or that each trial takes
+    trials: tuple[TrialStatus, ...] = ()
 
     @property
     def live(self) -> bool:

@@ -10,6 +10,7 @@ PEER_GONE = (
     "connection to the C10d store has failed",
     "[ring] Too many send/recv errors",
     "gloo/transport/tcp/pair.cc",
+    "Remote RPC server crashed",  # llama-server, when a worker has gone
 )
 PEER_SILENT = (
     "Watchdog caught collective operation timeout",
@@ -21,8 +22,16 @@ PEER_SILENT = (
 )
 
 
+# Gloo raises these in the same file as it does for a lost peer.
+OTHER_SIZE = ("op.preamble.length <= op.nbytes", "Received data size doesn't match expected size")
+
+
+def got_another_size(text: str) -> bool:
+    return any(sign in text for sign in OTHER_SIZE)
+
+
 def lost_a_peer(text: str) -> bool:
-    return any(sign in text for sign in PEER_GONE)
+    return any(sign in text for sign in PEER_GONE) and not got_another_size(text)
 
 
 def waited_for_a_peer(text: str) -> bool:

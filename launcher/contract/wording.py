@@ -2,6 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
+from launcher.contract.sources import is_rank
+
+SYSTEM_NAMES = {"linux": "Linux", "darwin": "macOS", "windows": "Windows"}
+
 
 def spans(numbers: Iterable[int]) -> str:
     """0, 1, 2, 5 becomes "0-2, 5"."""
@@ -20,12 +24,18 @@ def ranks(numbers: Iterable[int]) -> str:
 
 
 def process(source: str) -> str:
-    return f"rank {source}" if source.isdigit() else source
+    return f"rank {source}" if is_rank(source) else source
 
 
 def some(names: Sequence[str], most: int = 3) -> str:
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
+
+
+def quoted(output: bytes, most: int = 6) -> str:
+    """The last lines of a program's output, to end a sentence about it. Empty if it wrote nothing."""
+    lines = [line.strip()[:400] for line in output.decode("utf-8", "replace").splitlines() if line.strip()][-most:]
+    return f": {lines[0]}" if len(lines) == 1 else ":" * bool(lines) + "".join(f"\n    {line}" for line in lines)
 
 
 def host_list(names: Iterable[str]) -> str:
@@ -77,3 +87,8 @@ def size(count: float) -> str:
             return f"{count:.{1 if count < 99.95 and unit != 'B' else 0}f} {unit}"
         count /= 1000
     return f"{count:.1f} TB"
+
+
+def bit_rate(bytes_per_second: float) -> str:
+    bits = bytes_per_second * 8
+    return f"{bits / 1e9:.1f} Gbit/s" if bits >= 1e9 else f"{bits / 1e6:.{0 if bits >= 1e7 else 1}f} Mbit/s"

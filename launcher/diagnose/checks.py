@@ -6,12 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from launcher.config.model import Config
 from launcher.contract import wording
 from launcher.contract.errors import Finding
-from launcher.contract.facts import Port, Survey
-from launcher.plan import roles
+from launcher.contract.facts import Interface, Port, Survey
+from launcher.plan import bridge, roles
 from launcher.plan.network import Site
 
 Needs = Mapping[str, tuple[str, ...] | None]  # by host: the packages it must have, or None if we cannot tell
-SYSTEM_NAMES = {"linux": "Linux", "darwin": "macOS", "windows": "Windows"}
 
 
 def check_sites(config: Config, sites: Sequence[Site], needs: Needs) -> Iterator[Finding]:
@@ -19,7 +18,11 @@ def check_sites(config: Config, sites: Sequence[Site], needs: Needs) -> Iterator
         found = [*_python(config, site, needs[site.name]), *_devices(site), *_addresses(site), *_interface_names(site)]
         yield from (finding._replace(hosts=(site.name,)) for finding in found)
     workers = [site for site in sites if site.host.procs != 0]
-    yield from _families(workers, needs)
+    if config.serve:  # its stages form no torch group
+        yield from _amd_gpus(workers)
+        return
+    if not bridge.applies(config, workers, needs):
+        yield from _families(workers, needs)
     yield from _drift([site for site in workers if needs[site.name] is None or "torch" in (needs[site.name] or ())])
 
 
@@ -28,6 +31,9 @@ def check_programs(sites: Sequence[Site]) -> Iterator[Finding]:
         program, survey = site.host.program, site.survey
         if site.host.procs == 0:
             continue
+        if program.crlf_script and survey.identity.family != "windows":
+            message = f"{program.crlf_script} has Windows' line ends, which the shell would take for part of each line"
+            yield Finding(message, "save it with LF line ends; in git, set core.autocrlf to input", (site.name,))
         if program.command and survey.tool is None:
             remedy = "install it there, or give its absolute path in `command`"
             yield Finding(f"{program.command[0]} is not on PATH, nor in any usual place", remedy, (site.name,))
@@ -40,6 +46,8 @@ def check_programs(sites: Sequence[Site]) -> Iterator[Finding]:
 
 def taken_port(host: str, purpose: str, port: Port) -> Finding:
     setting = "remove master_port to get a free port" if purpose == "master" else "set another `port`"
+    if purpose == "bridge":
+        setting = "set another bridge_port"
     holder = port.holder
     if port.job:
         return Finding(
@@ -76,6 +84,14 @@ def differences(what: str, versions: Mapping[str, str | None], remedy: str) -> I
             yield Finding(message, remedy.format(usual), tuple(hosts), "warning")
 
 
+def _amd_gpus(workers: Sequence[Site]) -> Iterator[Finding]:
+    for site in workers:
+        is_unseen = site.survey.python and site.survey.python.has_rocm and not site.survey.amd_gpus
+        if is_unseen and site.host.layers is None and roles.stated_gpus(site.host) != 0:
+            message = "its torch is built for AMD GPUs, whose memory ddpctl cannot see, so its share is planned by RAM"
+            yield Finding(message, "set `layers` to what its GPUs hold", (site.name,), "warning")
+
+
 def _drift(workers: Sequence[Site]) -> Iterator[Finding]:
     # The part after "+" names the build, and a CPU build works with a CUDA one of the same release.
     torch = {s.name: s.survey.python.packages.get("torch", "").partition("+")[0] for s in workers if s.survey.python}
@@ -90,6 +106,12 @@ def _python(config: Config, site: Site, needs: tuple[str, ...] | None) -> Iterat
     if python and survey.pending:
         message = "the job's environment is not set up yet, so its packages were not checked"
         yield Finding(message, "none needed: the next `ddpctl run` or `ddpctl start` sets it up", severity="warning")
+    elif python is None and host.prefix:
+        if needs or not host.program.command:
+            remedy = "correct `prefix`, or set `python` to its path behind the prefix"
+            yield Finding(f"{shlex.join([*host.prefix, *survey.searched])} {survey.python_error or 'failed'}", remedy)
+    elif python is None and host.python and survey.python_error:
+        yield Finding(f"python = {host.python} {survey.python_error}", "mend that on the host, or set another `python`")
     elif python is None and host.python:
         remedy = "correct `python`, or remove it and ddpctl looks for one"
         yield Finding(f"python = {host.python} does not exist there, or does not run", remedy)
@@ -108,7 +130,8 @@ def _python(config: Config, site: Site, needs: tuple[str, ...] | None) -> Iterat
             return
         if missing == ["python-etcd"] and roles.uses_etcd(config):
             remedy += "; or remove [torchrun] to launch directly, which needs no etcd"
-        yield Finding(f"{python.path} has no {', '.join(missing)}{looked if len(survey.searched) > 1 else ''}", remedy)
+        lacks = f"{python.path} has no {', '.join(missing)}{looked if len(survey.searched) > 1 else ''}"
+        yield Finding(f"{lacks}; {survey.passed_over}" if survey.passed_over else lacks, remedy)
 
 
 def _devices(site: Site) -> Iterator[Finding]:
@@ -144,7 +167,7 @@ def _interface_names(site: Site) -> Iterator[Finding]:
 def _families(workers: Sequence[Site], needs: Needs) -> Iterator[Finding]:
     families: dict[str, list[str]] = {}
     for site in workers:
-        families.setdefault(SYSTEM_NAMES[site.survey.identity.family], []).append(site.name)
+        families.setdefault(wording.SYSTEM_NAMES[site.survey.identity.family], []).append(site.name)
     certain = any("torch" in (needs[site.name] or ()) for site in workers)
     if len(families) > 1 and (certain or any(needs[site.name] is None for site in workers)):
         mix = " and ".join(f"{family} ({wording.some(hosts)})" for family, hosts in families.items())
@@ -157,6 +180,8 @@ def _families(workers: Sequence[Site], needs: Needs) -> Iterator[Finding]:
 
 
 def interfaces_of(survey: Survey) -> str:
-    return ", ".join(
-        f"{interface.name} ({interface.addresses[0].ip})" for interface in survey.interfaces if interface.addresses
-    )
+    def best(interface: Interface) -> str:
+        """macOS and Windows list IPv6 first, and usually its link-local address."""
+        return min((ip for ip, _ in interface.addresses), key=lambda ip: (":" in ip, ip.startswith("fe80:")))
+
+    return ", ".join(f"{each.name} ({best(each)})" for each in survey.interfaces if each.addresses)

@@ -4,13 +4,14 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
 from launcher.contract import wording
-from launcher.contract.checkup import Condition, Torch
+from launcher.contract.checkup import HostHealth, Torch
 from launcher.contract.errors import Finding
 from launcher.contract.probes import Reach
 from launcher.diagnose.checks import differences
+from launcher.diagnose.gpus import has_unusable_gpus
 from launcher.diagnose.paths import kept_off_the_local_network
 from launcher.plan.network import Site
-from launcher.plan.roles import gpus_of
+from launcher.plan.roles import gpus_of, needs_gpu
 
 FULL_DISK, LOW_DISK = 50 * 10**6, 10**9
 LOW_SHM = 500 * 10**6
@@ -19,15 +20,15 @@ LOW_OPEN_FILES = 4096
 CLOCK_SLACK = 2.0
 
 
-def check_condition(site: Site, condition: Condition, job: str) -> list[Finding]:
+def check_condition(site: Site, health: HostHealth, job: str) -> list[Finding]:
     found = [
-        *_torch(site, condition.torch),
-        *_gpus(site, condition, job),
-        *_space(condition),
-        *_limits(condition),
-        *_logind(condition),
+        *_torch(site, health.torch),
+        *_gpus(site, health, job),
+        *_space(health),
+        *_limits(health),
+        *_logind(health),
     ]
-    if condition.resolver_stalls:
+    if health.resolver_stalls:
         message = "its DNS resolver does not answer, and torch's reverse look-ups will add 10 s or more to every start"
         found.append(_warning(message, "mend its nameserver, or list the hosts' addresses in its /etc/hosts"))
     return [finding._replace(hosts=(site.name,)) for finding in found]
@@ -40,7 +41,7 @@ def check_pythons(sites: Sequence[Site]) -> Iterator[Finding]:
 
 
 def check_clocks(offsets: Mapping[str, tuple[float, float]]) -> Iterator[Finding]:
-    """Each host's lead over the controller, and by how much that figure may be off."""
+    """Warns of clocks that differ. `offsets` has each host's lead over the controller, and its margin of error."""
     # The controller has a vote too, which settles a tie between two hosts.
     usual = statistics.median_low([0.0, *(offset for offset, _ in offsets.values())])
     for name, (offset, error) in offsets.items():
@@ -51,7 +52,7 @@ def check_clocks(offsets: Mapping[str, tuple[float, float]]) -> Iterator[Finding
 
 
 def check_canary(site: Site, alive: bool, error: str | None, reaches: Sequence[Reach]) -> Iterator[Finding]:
-    """`reaches` are on paths that the agent has proven."""
+    """Checks that a detached process survives and reaches its peers, on paths that work for the agent."""
     failed = [reach for reach in reaches if not reach.ok]
     if not alive:
         remedy = "sudo loginctl enable-linger $USER    (without systemd, find what cleans up after a logout)"
@@ -73,29 +74,33 @@ def _torch(site: Site, torch: Torch | None) -> Iterator[Finding]:
     elif torch and torch.error:
         message = f"torch {torch.version} cannot form even a group of one with Gloo: {torch.error}"
         yield Finding(message, "install another build or version of torch there")
-    elif torch and site.survey.gpus and not torch.cuda:
+    elif has_unusable_gpus(site):  # `check_gpus` has said so
+        return
+    elif torch and gpus_of(site.host, site.survey.gpus) and not torch.cuda:
         message = f"it has GPUs, but torch {torch.version} is built without CUDA"
         yield _warning(message, "install a CUDA build of torch")
     elif torch and gpus_of(site.host, site.survey.gpus) and not torch.cuda_works:
         remedy = f"update the driver to one for CUDA {torch.cuda}, or install a torch built for an older CUDA"
-        yield _warning(f"torch {torch.version} cannot use its GPUs", remedy)
+        planned = needs_gpu(site.host, site.survey.gpus)
+        yield Finding(f"torch {torch.version} cannot use its GPUs", remedy, severity="error" if planned else "warning")
 
 
-def _gpus(site: Site, condition: Condition, job: str) -> Iterator[Finding]:
+def _gpus(site: Site, health: HostHealth, job: str) -> Iterator[Finding]:
     own = {gpu.number for gpu in gpus_of(site.host, site.survey.gpus)}
-    others = [each for each in condition.gpu_holders if each.job != job and each.gpu in own]
+    others = [each for each in health.gpu_holders if each.job != job and each.gpu in own]
     for owner in dict.fromkeys(each.job for each in others):
         held = [each for each in others if each.job == owner]
         pids = list(dict.fromkeys(str(each.pid) for each in held))
         who = f"the job {owner}" if owner else f"pid {wording.some(pids)}"
         amount = sum(each.memory_bytes or 0 for each in held)
         message = f"GPU {wording.spans(each.gpu for each in held)} is in use by {who}"
-        look = f"stop it with `ddpctl stop --name {owner}`" if owner else f"see `ps -fp {','.join(pids)}`"
+        lister = "Get-Process -Id" if site.survey.identity.family == "windows" else "ps -fp"
+        look = f"stop it with `ddpctl stop --name {owner}`" if owner else f"see `{lister} {','.join(pids)}`"
         yield _warning(f"{message} ({wording.size(amount)})" if amount else message, f"{look}, or set `devices`")
 
 
-def _space(condition: Condition) -> Iterator[Finding]:
-    for disk in condition.disks:
+def _space(health: HostHealth) -> Iterator[Finding]:
+    for disk in health.disks:
         remedy = "free some space, or set `workdir` to a folder on another disk"
         if not disk.writable:
             yield Finding(f"{disk.path} cannot be written", "set `workdir` to a folder of your own")
@@ -103,7 +108,7 @@ def _space(condition: Condition) -> Iterator[Finding]:
             yield Finding(f"the disk of {disk.path} is full ({wording.size(disk.free)} free)", remedy)
         elif disk.free < LOW_DISK:
             yield _warning(f"the disk of {disk.path} has only {wording.size(disk.free)} free", remedy)
-    shm = condition.shm
+    shm = health.shm
     if shm and shm.total < LOW_SHM:
         message = f"/dev/shm holds only {wording.size(shm.total)}, too little for DataLoader workers and NCCL"
         yield _warning(message, "sudo mount -o remount,size=8G /dev/shm    (for Docker: --shm-size=8g)")
@@ -112,12 +117,12 @@ def _space(condition: Condition) -> Iterator[Finding]:
         yield _warning(message, "see what fills it with `ls -lS /dev/shm`")
 
 
-def _limits(condition: Condition) -> Iterator[Finding]:
+def _limits(health: HostHealth) -> Iterator[Finding]:
     def raise_limit(name: str, value: str) -> str:
         return f"echo '* - {name} {value}' | sudo tee -a /etc/security/limits.conf"
 
-    memlock, files = condition.memlock, condition.open_files
-    if condition.infiniband and memlock is not None and memlock < LOW_MEMLOCK:
+    memlock, files = health.memlock, health.open_files
+    if health.infiniband and memlock is not None and memlock < LOW_MEMLOCK:
         message = f"it has InfiniBand, but a memlock limit of {wording.size(memlock)}, so NCCL cannot register memory"
         yield _warning(message, raise_limit("memlock", "unlimited"))
     if files is not None and files < LOW_OPEN_FILES:
@@ -125,11 +130,11 @@ def _limits(condition: Condition) -> Iterator[Finding]:
         yield _warning(message, raise_limit("nofile", "65536"))
 
 
-def _logind(condition: Condition) -> Iterator[Finding]:
+def _logind(health: HostHealth) -> Iterator[Finding]:
     remedy = "sudo loginctl enable-linger $USER"
-    if condition.logind.kills:
+    if health.logind.kills:
         yield _warning("logind has KillUserProcesses=yes, so it ends a job when you log out", remedy)
-    if condition.logind.removes_ipc:
+    if health.logind.removes_ipc:
         yield _warning("logind has RemoveIPC=yes, so it may delete a job's shared memory when you log out", remedy)
 
 

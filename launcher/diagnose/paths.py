@@ -1,6 +1,7 @@
 """Saying why hosts cannot reach each other."""
 
 import ipaddress
+import shlex
 from collections.abc import Iterator, Sequence
 
 from launcher.contract.errors import Finding
@@ -31,7 +32,7 @@ def why_no_network(
 def check_network(
     workers: Sequence[Site], coordinator: Site | None, reaches: Reaches, network: Network
 ) -> Iterator[Finding]:
-    """Faults that remain on a network that the hosts do share."""
+    """Finds the faults that remain on a network that the hosts do share."""
     for target in filter(None, [workers[0], coordinator]):
         for purpose, port in target.survey.ports.items():
             for site in workers:
@@ -40,24 +41,25 @@ def check_network(
                     yield closed_port(site, target, purpose, network[target.name].address)
     for site in workers:
         if "GLOO_SOCKET_IFNAME" not in site.host.env:
-            yield from _advertised(site, network, reaches)
+            yield from _forwarded(site, network)
 
 
 def closed_port(site: Site, target: Site, purpose: str, address: str) -> Finding:
     number = target.survey.ports[purpose].number
     message = f"cannot reach the {purpose} port, {number}, on {target.name}, although other ports work"
-    return Finding(message, _firewall(target, address) + ", or set master_port" * (purpose == "master"), (site.name,))
+    alternative = ", or set master_port" if purpose == "master" else ""
+    return Finding(message, _firewall(target, address) + alternative, (site.name,))
 
 
 def check_routes(site: Site, reaches: Sequence[Reach]) -> Iterator[Finding]:
-    """Faults that may go unnoticed, because packets still arrive by a slower way."""
+    """Finds the routing faults that may go unnoticed, because packets still arrive by a slower way."""
     for reach in reaches:
         if fault := _route_fault(site, reach.dial.address, reach.source):
             yield Finding(fault, _OWN_SUBNET, (site.name,), "warning")
 
 
 def broken_path(site: Site, target: Site, reaches: Sequence[Reach]) -> Finding:
-    """Why `site` found `target` at none of the addresses in `reaches`."""
+    """Explains why `site` found `target` at none of the addresses in `reaches`."""
     toward = [reach for reach in reaches if reach.dial.host == target.name]
     tried = [reach for reach in toward if reach.dial.port == target.survey.probe_port]
     where = "; ".join(f"{reach.dial.address}: {reach.error or 'no answer'}" for reach in tried)
@@ -67,32 +69,38 @@ def broken_path(site: Site, target: Site, reaches: Sequence[Reach]) -> Finding:
 
 
 def kept_off_the_local_network(site: Site, reaches: Sequence[Reach]) -> str | None:
-    """The remedy, if it was macOS that stopped these dials."""
-    if site.survey.identity.family == "darwin" and any(reach.errno == _NO_ROUTE_ON_MACOS for reach in reaches):
-        return "allow Python in System Settings > Privacy & Security > Local Network"
-    return None
+    """Returns the remedy if macOS's Local Network privacy stopped these dials."""
+    stopped = next((reach for reach in reaches if reach.errno == _NO_ROUTE_ON_MACOS), None)
+    if site.survey.identity.family != "darwin" or stopped is None:
+        return None
+    # The permission is an app's. What runs under sshd has no app, and is exempt only until its session ends.
+    interface = site.interface_of(stopped.source)
+    key = f"Allowed{'WiFi' if interface and interface.kind == 'wifi' else 'Ethernet'}LocalNetworkAddresses"
+    command = f"sudo defaults write com.apple.network.local-network {key} -array-add {_subnet(site, stopped.source)}"
+    exempt = f"on macOS 15.5 or later, run `{command}` there and restart it"
+    if site.host.local:
+        return f"allow the terminal app in System Settings > Privacy & Security > Local Network; or, {exempt}"
+    return exempt
 
 
-def _advertised(site: Site, network: Network, reaches: Reaches) -> Iterator[Finding]:
-    """Gloo is told an interface, and picks that interface's first address by itself."""
+def blocked_program(source: str, target: Site, program: str, reach: Reach) -> Finding:
+    message = f"{source} reaches its other programs, but not the job's Python, {program} ({reach.error or 'no answer'})"
+    return Finding(message, _firewall(target, reach.dial.address, program), (target.name,))
+
+
+def _forwarded(site: Site, network: Network) -> Iterator[Finding]:
     link = network[site.name]
-    interface = site.interface_of(link.address)
-    if interface is None:
+    if site.interface_of(link.address) is None:
         message = f"its address {link.address} is forwarded to it, but Gloo advertises that of {link.interface}"
         yield Finding(message, "join the hosts with a VPN such as WireGuard", (site.name,), "warning")
-    elif interface.kind != "loopback":
-        first = next((ip for ip, _ in interface.addresses if not ip.startswith("fe80:")), link.address)
-        proven = {r.address for found in reaches.values() for r in found if r.ok and r.dial.host == site.name}
-        if first not in proven:
-            message = f"Gloo will use {first}, the first address of {link.interface}, and not {link.address}"
-            yield Finding(message, f"if peers cannot reach {first}, remove it", (site.name,), "warning")
 
 
 def _nothing_to_dial(target: Site) -> tuple[str, str]:
     cards = [each for each in target.survey.interfaces if each.kind not in ("loopback", "container")]
     if cards and all(ip.startswith("fe80:") for each in cards for ip, _ in each.addresses):
         message = f"cannot reach {target.name}, which has only IPv6 link-local addresses, and torch cannot use those"
-        return message, f"give {cards[0].name} an address there, such as 192.168.5.2/24"
+        cable = min(cards, key=lambda card: (card.kind != "thunderbolt", card.kind != "ethernet"))
+        return message, f"give {cable.name} an address there, such as 192.168.5.2/24"
     return f"cannot reach {target.name}, whose addresses are private to it: {interfaces_of(target.survey)}", _OVERLAY
 
 
@@ -141,15 +149,21 @@ def _lower_mtu(target: Site, reach: Reach) -> str:
     return f"the MTU is too high for the path, so lower it on both ends; on {target.name}: `{command}`"
 
 
-def _firewall(target: Site, address: str | None) -> str:
-    """Ranks dial each other on random ports, so no narrower rule will do."""
-    own = [each for interface in target.survey.interfaces for each in interface.addresses if each.ip == address]
+def _subnet(site: Site, address: str | None) -> str:
+    own = [each for interface in site.survey.interfaces for each in interface.addresses if each.ip == address]
     network = ipaddress.ip_network(own[0], strict=False) if own else None
-    subnet = str(network) if network and network.num_addresses > 1 else "PEER_ADDRESS"
-    python = target.survey.python.path if target.survey.python else "PYTHON"
+    return str(network) if network and network.num_addresses > 1 else "PEER_ADDRESS"
+
+
+def _firewall(target: Site, address: str | None, program: str | None = None) -> str:
+    """Returns the remedy for a firewall. It opens all TCP ports, because ranks dial each other on random ones.
+
+    macOS's goes by program, and the one that answers probes is the agent's Python, unless `program` names another.
+    """
+    subnet, python = _subnet(target, address), shlex.quote(program or target.survey.agent_program)
     command = {
         "linux": f"sudo ufw allow proto tcp from {subnet}",
-        "darwin": f"sudo /usr/libexec/ApplicationFirewall/socketfilterfw --unblockapp {python}",
+        "darwin": f"sudo /usr/libexec/ApplicationFirewall/socketfilterfw --add {python} --unblockapp {python}",
         "windows": f"New-NetFirewallRule -DisplayName ddpctl -Protocol TCP -RemoteAddress {subnet} -Action Allow",
     }[target.survey.identity.family]
     return f"let {target.name}'s firewall accept all TCP from the other hosts, as with `{command}`"

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from launcher.contract import wording
-from launcher.contract.checkup import Condition
+from launcher.contract.checkup import HostHealth
 from launcher.contract.errors import Finding
 from launcher.contract.records import to_data
 from launcher.contract.status import Measurement
@@ -30,11 +30,11 @@ def of_site(site: Site) -> dict[str, Any]:
 
 def of_hosts(
     sites: Sequence[Site],
-    conditions: Mapping[str, Condition],
+    healths: Mapping[str, HostHealth],
     clocks: Mapping[str, tuple[float, float]],
     findings: Sequence[Finding],
 ) -> Measurement:
-    rows = [{**of_site(site), **_of_condition(conditions[site.name]), "clock": clocks[site.name][0]} for site in sites]
+    rows = [{**of_site(site), **_of_health(healths[site.name]), "clock": clocks[site.name][0]} for site in sites]
     named = {name for finding in findings if finding.severity == "error" for name in finding.hosts}
     faulty = [site.name for site in sites if site.name in named]
     ranks = f"{wording.counted(sum(row['ranks'] for row in rows), 'rank')} on {wording.counted(len(rows), 'host')}"
@@ -61,18 +61,19 @@ def of_network(network: Network | None, paths: Sequence[Path], findings: Sequenc
             }
             for path in paths
         ]
-        detail = f"{sum(path.reach is not None for path in paths)} of {wording.counted(len(paths), 'ordered pair')}"
+        working = [path for path in paths if path.reach]
+        detail = f"{len(working)} of {wording.counted(len(paths), 'ordered pair')}"
         yield Measurement("paths", all(finding.severity != "error" for finding in findings), detail, rows)
 
 
-def _of_condition(condition: Condition) -> dict[str, Any]:
-    torch = condition.torch
+def _of_health(health: HostHealth) -> dict[str, Any]:
+    torch = health.torch
     return {
-        "disk_free_bytes": condition.disks[0].free,
-        "shm_bytes": condition.shm and condition.shm.total,
-        "open_files": condition.open_files,
-        "memlock_bytes": condition.memlock,
-        "gpu_holders": to_data(condition.gpu_holders),
+        "disk_free_bytes": health.disks[0].free,
+        "shm_bytes": health.shm and health.shm.total,
+        "open_files": health.open_files,
+        "memlock_bytes": health.memlock,
+        "gpu_holders": to_data(health.gpu_holders),
         "cuda": torch and torch.cuda,
         **({"nccl": torch.nccl} if torch and torch.nccl else {}),
     }

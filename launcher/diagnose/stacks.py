@@ -1,4 +1,4 @@
-"""Grouping ranks by where they stand."""
+"""Groups ranks by their stacks."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,10 @@ _WAITING = re.compile(r"torch[/\\](distributed|autograd|cuda|nn[/\\]parallel)[/\
 
 
 def group_stacks(dumps: Mapping[tuple[str, int], str], workdirs: Mapping[str, str]) -> list[StackGroup]:
-    """`dumps` are by host and rank. The odd one out comes first: not waiting for peers, then the fewest ranks."""
+    """Groups the ranks whose main threads have the same stack. `dumps` are by host and rank.
+
+    The likeliest culprit comes first: a group that is not waiting for its peers, and then the smallest.
+    """
     groups: dict[str, list[tuple[int, str]]] = {}
     for (host, rank), dump in dumps.items():
         groups.setdefault(_main_thread(dump, workdirs.get(host, "")), []).append((rank, host))
@@ -29,16 +32,20 @@ def group_stacks(dumps: Mapping[tuple[str, int], str], workdirs: Mapping[str, st
 
 
 def odd_one(groups: Sequence[StackGroup]) -> StackGroup | None:
-    """The first group, if anything but its ranks' numbers puts it first."""
+    """Returns the first group, unless the second is just as likely to be the culprit."""
     if len(groups) == 1:
         return groups[0] if len(groups[0].ranks) == 1 else None
     return groups[0] if groups and _usualness(groups[0]) < _usualness(groups[1]) else None
 
 
+def waits_for_peers(group: StackGroup) -> bool:
+    return bool(_WAITING.search(group.stack.rpartition("\n")[2]))
+
+
 def _usualness(group: StackGroup) -> tuple[bool, int]:
-    return bool(_WAITING.search(group.stack.rpartition("\n")[2])), len(group.ranks)
+    return waits_for_peers(group), len(group.ranks)
 
 
 def _main_thread(dump: str, workdir: str) -> str:
-    # The main thread ends each answer, and a rank may have given more than one.
+    # The main thread comes last in each dump, and the text may hold several dumps.
     return "\n".join(stack_frames(_THREAD.split(dump)[-1], workdir)) or dump.strip()

@@ -1,4 +1,4 @@
-"""What the hosts' views of a run add up to."""
+"""Combines the hosts' views of a run into its status."""
 
 from collections.abc import Mapping
 
@@ -6,16 +6,29 @@ from launcher.contract import wording
 from launcher.contract.errors import DdpctlError, Finding
 from launcher.contract.history import VANISHED, Life, Verdict, View, Vitals
 from launcher.contract.plan import RunPlan
-from launcher.contract.status import Cause, HostStatus, RankStatus, RunStatus, StackGroup
-from launcher.diagnose.cause import Ending, LeftOut, find_cause
-from launcher.diagnose.stacks import group_stacks, odd_one
+from launcher.contract.sources import is_rank, rank_of
+from launcher.contract.status import Cause, HostStatus, RankState, RankStatus, RunState, RunStatus, StackGroup
+from launcher.diagnose.cause import Ending, LeftOut, Suspicion, find_cause, group_cause, hang_cause
+from launcher.diagnose.queued import as_placed, summarise_queued
+from launcher.diagnose.returns import awaits_lost_hosts
+from launcher.diagnose.stacks import group_stacks
 
 UP_AFTER = 10.0
 _NOT_LISTED = DdpctlError(Finding("it is not among the hosts that were given"))
 Seen = Mapping[str, View | DdpctlError | None]  # by host: its view, or why there is none
 
 
-def summarise(job: str, seen: Seen, left_out: LeftOut = lambda path: False) -> RunStatus:
+def summarise(job: str, seen: Seen, left_out: LeftOut = lambda path: None) -> RunStatus:
+    seen = as_placed({view.host or name if isinstance(view, View) else name: view for name, view in seen.items()})
+    plan = next((view.plan for view in seen.values() if isinstance(view, View)), None)
+    if plan and plan.queue:
+        status = summarise_queued(job, plan, seen, lambda trial: _summarise(job, trial, left_out))
+    else:
+        status = _summarise(job, seen, left_out)
+    return status._replace(**plan.source._asdict()) if plan else status
+
+
+def _summarise(job: str, seen: Seen, left_out: LeftOut) -> RunStatus:
     views = {host: view for host, view in seen.items() if isinstance(view, View)}
     if not views:
         return RunStatus(job, "none", hosts=tuple(_host(host, view, "none") for host, view in seen.items()))
@@ -34,7 +47,7 @@ def summarise(job: str, seen: Seen, left_out: LeftOut = lambda path: False) -> R
     # The culprit may not have got as far as exiting by itself.
     ranks = tuple(
         rank._replace(state="failed")
-        if cause and (rank.host, rank.rank, rank.state) == (*cause[:2], "stopped")
+        if cause and (rank.host, rank.rank, rank.state) == (cause.host, cause.rank, "stopped")
         else rank
         for rank in _ranks(plan, views, hosts, attempt)
     )
@@ -56,6 +69,8 @@ def summarise(job: str, seen: Seen, left_out: LeftOut = lambda path: False) -> R
 
 
 def is_up(status: RunStatus) -> bool:
+    if status.state == "queued":
+        return True
     if status.state != "running" or any(rank.state not in ("running", "succeeded") for rank in status.ranks):
         return False
     if status.api_healthy is not None:
@@ -67,7 +82,7 @@ def is_up(status: RunStatus) -> bool:
 
 
 def _verdict(plan: RunPlan, views: Mapping[str, View]) -> Verdict | None:
-    """None while any supervisor that we can see is still at work."""
+    """Returns how the run ended, or None while any supervisor that we can see is still running."""
     if any(view.alive for view in views.values()):
         return None
     verdicts = {host: view.history.ended.verdict for host, view in views.items() if view.history.ended}
@@ -78,7 +93,7 @@ def _verdict(plan: RunPlan, views: Mapping[str, View]) -> Verdict | None:
     if plan.policy.min_hosts is not None and not stopped and plan.hub_host not in views:
         # A host that left an elastic run does not know how it went on.
         verdicts = {host: verdict for host, verdict in verdicts.items() if verdict.host in (None, plan.hub_host)}
-    # What the hub decided is worth more than the mere loss of it.
+    # Prefer a verdict that the hub sent to one that only says that the hub was lost.
     told = [
         verdict for verdict in verdicts.values() if not (verdict.reason == "lost" and verdict.host == plan.hub_host)
     ]
@@ -88,7 +103,10 @@ def _verdict(plan: RunPlan, views: Mapping[str, View]) -> Verdict | None:
 
 
 def _which_was_lost(plan: RunPlan, hubs: Verdict, verdicts: Mapping[str, Verdict]) -> Verdict:
-    """Each side of a cut has lost the other. The hub is right, unless it was alone against several."""
+    """Decides which host was lost when each side of a network cut blames the other.
+
+    The hub's verdict stands, unless there are several other hosts and all of them lost the hub.
+    """
     lost_the_hub = {host for host, v in verdicts.items() if v.reason == "lost" and v.host == plan.hub_host != host}
     theirs = verdicts.get(hubs.host or "")
     if theirs and theirs.reason == "lost" and theirs.host == hubs.host and theirs.detail != VANISHED:
@@ -100,10 +118,13 @@ def _which_was_lost(plan: RunPlan, hubs: Verdict, verdicts: Mapping[str, Verdict
     return hubs._replace(detail=detail) if hubs.host in lost_the_hub and hubs.detail == VANISHED else hubs
 
 
-def _live_state(plan: RunPlan, views: Mapping[str, View]) -> str:
+def _live_state(plan: RunPlan, views: Mapping[str, View]) -> RunState:
     alive = [view.history for view in views.values() if view.alive]
     elastic = plan.policy.min_hosts is not None
     reasons = {history.halting.reason for history in alive if history.halting}
+    lacks_a_host = len(alive) < len(views) or (bool(reasons) and len(views) < len(plan.procs))
+    if lacks_a_host and awaits_lost_hosts(views):
+        return "restarting"
     if not elastic and len(alive) < len(views):
         return "stopping"
     if "restart" in reasons:
@@ -111,11 +132,11 @@ def _live_state(plan: RunPlan, views: Mapping[str, View]) -> str:
     if reasons and not (elastic and any(not history.halting for history in alive)):
         return "stopping"
     spawned = all(
-        any(source.isdigit() for source in view.history.lives) or not view.plan.procs.get(host)
+        any(is_rank(source) for source in view.history.lives) or not view.plan.procs.get(host)
         for host, view in views.items()
         if view.alive
     )
-    ends = [life.exited for each in alive for source, life in each.lives.items() if source.isdigit() and life.exited]
+    ends = [life.exited for each in alive for source, life in each.lives.items() if is_rank(source) and life.exited]
     if elastic and any(end.code or end.ended_by_us for end in ends):
         return "restarting"
     if spawned:
@@ -123,7 +144,7 @@ def _live_state(plan: RunPlan, views: Mapping[str, View]) -> str:
     return "restarting" if any(history.attempt > 0 for history in alive) else "starting"
 
 
-def _host(name: str, view: View | DdpctlError | None, state: str) -> HostStatus:
+def _host(name: str, view: View | DdpctlError | None, state: RunState) -> HostStatus:
     if isinstance(view, DdpctlError):
         return HostStatus(name, "unreachable", view.findings[0].message)
     if view is None:
@@ -134,7 +155,8 @@ def _host(name: str, view: View | DdpctlError | None, state: str) -> HostStatus:
     if ended is None:
         return HostStatus(name, "lost", "its supervisor is gone and recorded no end")
     survivors = ", ".join(map(str, ended.survivors))
-    return HostStatus(name, ended.verdict.state, f"these outlived SIGKILL: pid {survivors}" if survivors else None)
+    detail = f"these outlived SIGKILL: pid {survivors}" if survivors else None
+    return HostStatus(name, ended.verdict.state, detail)
 
 
 def _ranks(
@@ -146,7 +168,7 @@ def _ranks(
     for host in hosts:
         view = views.get(host.name)
         lives = view.history.lives if view and view.history.attempt == attempt else {}
-        numbers = [int(source) for source in lives if source.isdigit()]
+        numbers = [int(source) for source in lives if is_rank(source)]
         # In an elastic run the ranks of a host that has left now belong to others.
         if elastic and any(other.alive for other in views.values()) and not (view and view.alive):
             continue
@@ -159,6 +181,7 @@ def _rank(rank: int, host: HostStatus, view: View | None, life: Life) -> RankSta
     if view is None:
         return RankStatus(rank, host.name, host.state)
     spawned, exited = life.spawned, life.exited
+    state: RankState
     if exited:
         failed = Ending(host.name, exited).failed
         state = "failed" if failed else "stopped" if exited.ended_by_us else "succeeded"
@@ -169,7 +192,9 @@ def _rank(rank: int, host: HostStatus, view: View | None, life: Life) -> RankSta
     until = exited.time if exited else view.now if view.alive else None
     vitals = (view.vitals or {}).get(str(rank), Vitals())
     return RankStatus(
-        *(rank, host.name, state),
+        rank=rank,
+        host=host.name,
+        state=state,
         pid=spawned.process.pid if spawned else None,
         exit_code=exited.code if exited else None,
         signal=exited.signal if exited else None,
@@ -192,11 +217,16 @@ def _cause(verdict: Verdict, views: Mapping[str, View], attempt: int, left_out: 
         for life in view.history.lives.values()
         if life.exited
     ]
+    if verdict.trouble:
+        return group_cause(verdict.trouble)
     if verdict.reason == "hang":
-        return _hang(verdict, views)
+        return hang_cause(_dumped(views), verdict.detail)
+    if verdict.reason == "files":
+        summary = f"{verdict.host} cannot get the shared files: {verdict.detail}"
+        return Cause(verdict.host, None, summary, "mend that, and start again; no file was lost", "launch", summary)
     if verdict.reason == "lost":
-        # Only a failure from before the loss can be more than its consequence, and only if no restart was due.
-        earlier = [e for e in endings if e.suspicion == 0 and verdict.since and e.exited.began < verdict.since]
+        # A rank's failure is the cause only if it came before the loss, and no restart was due.
+        earlier = [e for e in endings if _failed_before(e, verdict.since)]
         policy = next(iter(views.values())).plan.policy
         if not earlier or attempt < policy.max_restarts:
             hurt = tuple(sorted(e.rank for e in endings if e.is_victim and e.rank is not None))
@@ -207,20 +237,13 @@ def _cause(verdict: Verdict, views: Mapping[str, View], attempt: int, left_out: 
     if failure and failure.host not in views and not failure.victim:
         summary = f"exited with code {failure.code}"
         headline = f"{wording.process(failure.source)} on {failure.host} {summary}; its log cannot be reached"
-        rank = int(failure.source) if failure.source.isdigit() else None
+        rank = rank_of(failure.source)
         return Cause(failure.host, rank, summary, None, "rank", headline, exit_code=failure.code or 1)
     return find_cause(endings, left_out) or Cause(None, None, "no host that answered knows why", headline="it failed")
 
 
-def _hang(verdict: Verdict, views: Mapping[str, View]) -> Cause:
-    groups = _dumped(views)
-    summary = f"no rank wrote anything for {verdict.detail}"
-    odd = odd_one(groups)
-    if odd is None:
-        remedy = groups[0].remedy if groups else None
-        return Cause(None, None, summary, remedy or "if the job is only quiet, raise hang_after", "hang", "it hung")
-    headline = f"{wording.ranks(odd.ranks)} on {wording.some(odd.hosts)} hung"
-    return Cause(odd.hosts[0], odd.ranks[0], summary, odd.remedy, "hang", headline, tuple(odd.stack.splitlines()[-3:]))
+def _failed_before(ending: Ending, time: float | None) -> bool:
+    return ending.suspicion is Suspicion.FAILED and time is not None and ending.exited.began < time
 
 
 def _dumped(views: Mapping[str, View]) -> list[StackGroup]:

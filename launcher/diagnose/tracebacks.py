@@ -1,6 +1,7 @@
 """Reading the exception out of the end of a rank's stderr."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from launcher.contract import victims
@@ -9,8 +10,10 @@ _GROUP_MARGIN = re.compile(r"^ +(\| ?|\+-.*)", re.MULTILINE)  # of an ExceptionG
 _DECORATION = re.compile(r"^\[rank\d+\]: ?|\x1b\[[0-9;?]*[A-Za-z]", re.MULTILINE)
 _FRAME = re.compile(r'^  File "(?P<file>.+)", line \d+')
 _EXCEPTION = re.compile(r"^[A-Za-z_][\w.<>]*(: |:$|$)")
+_HOOK = re.compile(r"[/\\]hook[/\\]_ddpctl[/\\]")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
-_LIBRARY = re.compile(r"^.*[/\\](?:site-packages|dist-packages|lib[/\\]python3\.\d+t?|Lib)[/\\]")
+# The last is ddpctl's own code on a host.
+_LIBRARY = re.compile(r"^.*[/\\](?:site-packages|dist-packages|lib[/\\]python3\.\d+t?|Lib|lib[/\\][0-9a-f]{20})[/\\]")
 # Python's own network errors come from the script's own connections: torch raises RuntimeErrors.
 _NOT_FROM_TORCH = re.compile(r"^(Connection\w*Error|BrokenPipeError|OSError|(urllib\d?|requests|botocore|httpx)\.)")
 
@@ -41,7 +44,7 @@ class Raised:
 
 
 def last_exception(text: str) -> Raised | None:
-    """Of a chain, the last; unless only one end of it is a victim's, and then the first."""
+    """Finds the last exception in a text. Of a chain with a victim's error at only one end, it takes the first."""
     chain: list[Raised] = []
     frames: list[list[str]] = []
     message: list[str] = []
@@ -50,7 +53,10 @@ def last_exception(text: str) -> Raised | None:
     def close() -> None:
         nonlocal chain, frames, message
         if message and not ignoring:
-            chain = [*(chain if chained else []), Raised(tuple(map(tuple, frames)), "\n".join(message).strip())]
+            chain = [
+                *(chain if chained else []),
+                Raised(tuple(tuple(f) for f in frames if not _HOOK.search(f[0])), "\n".join(message).strip()),
+            ]
         frames, message = [], []
 
     previous = ""
@@ -80,17 +86,29 @@ def last_exception(text: str) -> Raised | None:
 def crash_frames(text: str, workdir: str, most: int = 3) -> tuple[str, ...]:
     """Where faulthandler says that a fatal signal struck, innermost last."""
     _, fatal, dump = text.rpartition("Fatal Python error")
-    block = dump.rpartition("Current thread")[2].partition("\n\n")[0] if fatal else ""
+    # Where it struck a thread that runs no Python, the main thread is shown, which is the last.
+    thread = "Current thread" if "Current thread" in dump else "Thread 0x"
+    block = dump.rpartition(thread)[2].partition("\n\n")[0] if fatal else ""
     return stack_frames(block, workdir)[-most:]
 
 
 def stack_frames(block: str, workdir: str) -> tuple[str, ...]:
     """One thread of a faulthandler dump, innermost last."""
-    return tuple(shorten(line.strip(), workdir) for line in reversed(block.splitlines()) if _FRAME.match(line))
+    return tuple(
+        shorten(line.strip(), workdir)
+        for line in reversed(block.splitlines())
+        if _FRAME.match(line) and not _HOOK.search(line)
+    )
+
+
+def own_frame(lines: Sequence[str], workdir: str) -> str | None:
+    """The last of these lines that is a frame of the user's own code."""
+    own = [line.strip() for line in lines if line.strip().startswith('File "') and not _in_library(line)]
+    return shorten(own[-1], workdir) if own else None
 
 
 def shorten(frame: str, workdir: str) -> str:
-    """Without the parts of a path that differ from host to host."""
+    """Removes the parts of a path that differ from host to host."""
     before, quote, rest = frame.partition('"')
     if _LIBRARY.match(rest):
         return before + quote + _LIBRARY.sub("", rest)

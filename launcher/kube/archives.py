@@ -1,4 +1,4 @@
-"""The two things that travel in ConfigMaps: the pods' runtime, and a small project. Equal input gives equal bytes."""
+"""The two things that travel in ConfigMaps: ddpctl's host code, and a small project. Equal input gives equal bytes."""
 
 import gzip
 import io
@@ -11,33 +11,22 @@ from launcher.contract import wording
 from launcher.contract.errors import ConfigError, Finding, Refused
 from launcher.contract.sync import plain_mode
 from launcher.project.files import File, scan, unreadable
+from launcher.remote import bundle
 
 MAX_PACKED = 10**6
 # `kubectl apply` copies an object, in base64, into an annotation that holds 256 KiB.
 PART_SIZE = 180_000
 
-_PACKAGE = Path(__file__).parent.parent
-_SHARED = (
-    *(
-        f"contract/{name}.py"
-        for name in ("errors", "facts", "history", "plan", "records", "status", "victims", "wording")
-    ),
-    *("host/bell.py", "host/hook/sitecustomize.py", "host/lines.py", "host/sockets.py", "kube/pod/*.py"),
-)
 _IN_THE_IMAGE = 'put the code in the image and set code = "image" in [kubernetes]'
 
 
-def runtime() -> bytes:
-    """A zip that Python runs as it is."""
-    files = {f"launcher/{folder}__init__.py": b"" for folder in ("", "contract/", "host/", "kube/")}
-    files["__main__.py"] = b"from launcher.kube.pod.main import main\n\nmain()\n"
-    for path in sorted(path for pattern in _SHARED for path in _PACKAGE.glob(pattern)):
-        files[f"launcher/{path.relative_to(_PACKAGE).as_posix()}"] = path.read_bytes()
+def runtime() -> dict[str, bytes]:
+    """The host code that SSH hosts get too, in parts, and a zip that Python runs as it is to unpack them."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for name, content in files.items():
-            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
-    return buffer.getvalue()
+        archive.writestr(zipfile.ZipInfo("__main__.py"), (bundle.PACKAGE / "host/pod/unpack.py").read_bytes())
+    parts = {f"lib-{number:02}": part for number, part in enumerate(_in_parts(bundle.archive()))}
+    return {"runtime.zip": buffer.getvalue(), **parts}
 
 
 def project_parts(config: Config) -> list[bytes]:
@@ -53,6 +42,10 @@ def project_parts(config: Config) -> list[bytes]:
     data = buffer.getvalue()
     if len(data) > MAX_PACKED:
         raise _too_big(files)
+    return _in_parts(data)
+
+
+def _in_parts(data: bytes) -> list[bytes]:
     return [data[start : start + PART_SIZE] for start in range(0, len(data), PART_SIZE)]
 
 
@@ -70,7 +63,7 @@ def _add(archive: tarfile.TarFile, project: Path, file: File) -> None:
 
 
 def _require_script(config: Config, files: list[File]) -> None:
-    script = (config.job.program.script or "/").removeprefix("./")
+    script = (config.job.program.script or config.job.program.file or "/").removeprefix("./")
     if script.startswith("/") or any(f"{script}/".startswith(f"{file.name}/") for file in files):
         return
     if (config.project / script).exists():

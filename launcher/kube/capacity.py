@@ -16,7 +16,7 @@ class Node(NamedTuple):
 
 
 def survey(nodes: Sequence[Object], pods: Sequence[Object], job: Object, resource: str) -> list[Node]:
-    """The GPUs of the job's own pods count as free. Affinity rules are not read."""
+    """Each node's GPUs. Those of the job's own pods count as free. Affinity rules are not read."""
     used: Counter[str] = Counter()
     for pod in pods:
         owner = (pod["metadata"]["namespace"], pod["metadata"].get("labels", {}).get(JOB_LABEL))
@@ -33,7 +33,7 @@ def survey(nodes: Sequence[Object], pods: Sequence[Object], job: Object, resourc
 
 
 def _count(quantity: str) -> int:
-    """Kubernetes writes 1000 shares of a GPU as 1k."""
+    """Read a quantity. Kubernetes writes 1000 shares of a GPU as 1k."""
     return int(quantity.replace("k", "000"))
 
 

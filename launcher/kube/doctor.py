@@ -66,7 +66,10 @@ class _Exam:
         own = ("create", "list", "delete")
         needed = {"jobs": (*own, "get", "watch"), "services": own, "configmaps": own, "pods": ("get", "list")}
         needed |= {"pods/log": ("get",)} | ({"secrets": own} if self._config.job.secrets else {})
-        needed |= {"pods/proxy": ("get", "create")} if self._config.api else {}
+        if self._config.serve:
+            needed |= {"pods/exec": ("create",)}
+        elif self._config.api:
+            needed |= {"pods/proxy": ("get", "create")}
         asked = [(verb, resource) for resource, verbs in needed.items() for verb in verbs]
         answers = self._kubectl.create([self._review(*right) for right in asked], "--validate=false")
         missing = [right for right, answer in zip(asked, answers, strict=True) if not answer["status"]["allowed"]]
@@ -142,7 +145,7 @@ class _Exam:
             )
 
     def _exists(self, kind: str, name: str) -> bool | None:
-        """None if we may not know. Raises if it does not."""
+        """True if the object exists, and None if we may not look it up. Raises `Denied` if it is missing."""
         try:
             return bool(self._kubectl.run("get", kind, "--output=name", "--", name))
         except Denied as error:

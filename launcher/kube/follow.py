@@ -14,13 +14,13 @@ from launcher.kube.snapshot import Pod, Snapshot, take_snapshot
 OUTAGE_LIMIT = 600.0
 _LAST_LINES_WAIT = 15.0
 
-Sighting = list[Line] | Finding | Snapshot
+Update = list[Line] | Finding | Snapshot
 
 
 def follow(
     kubectl: Kubectl, first: Snapshot, streams: Streams, wanted: Callable[[Pod], bool] = lambda pod: True
-) -> Generator[Sighting, None, None]:
-    """Ends with the job, or when it is deleted. Then the last snapshot has no `end`."""
+) -> Generator[Update, None, None]:
+    """Yield lines, warnings and snapshots until the job ends or is deleted. If deleted, the last has no `end`."""
     snapshot: Snapshot | None = first
     began = time.monotonic()
     with contextlib.closing(streams):
@@ -41,7 +41,7 @@ def follow(
         yield from _drain(streams)
 
 
-def _arrivals(streams: Streams, seconds: float) -> Iterator[Sighting]:
+def _arrivals(streams: Streams, seconds: float) -> Iterator[Update]:
     deadline = time.monotonic() + seconds
     while (left := deadline - time.monotonic()) > 0:
         with contextlib.suppress(queue.Empty):
@@ -51,7 +51,7 @@ def _arrivals(streams: Streams, seconds: float) -> Iterator[Sighting]:
                 deadline = min(deadline, time.monotonic() + 0.5)
 
 
-def _drain(streams: Streams) -> Iterator[Sighting]:
+def _drain(streams: Streams) -> Iterator[Update]:
     deadline = time.monotonic() + _LAST_LINES_WAIT
     while not streams.idle and time.monotonic() < deadline:
         with contextlib.suppress(queue.Empty):
@@ -60,7 +60,7 @@ def _drain(streams: Streams) -> Iterator[Sighting]:
                 deadline = time.monotonic() + _LAST_LINES_WAIT
 
 
-def _look_again(kubectl: Kubectl, name: str) -> Generator[Sighting, None, Snapshot | None]:
+def _look_again(kubectl: Kubectl, name: str) -> Generator[Update, None, Snapshot | None]:
     deadline = None
     while True:
         try:

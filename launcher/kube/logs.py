@@ -4,6 +4,7 @@ import contextlib
 import heapq
 import io
 import itertools
+import logging
 import queue
 import re
 import threading
@@ -15,13 +16,15 @@ from typing import NamedTuple
 from launcher.contract import wording
 from launcher.contract.errors import ConfigError, Finding, Refused
 from launcher.contract.events import Lines
+from launcher.contract.pods import ORDER_SOURCE, PodSettings
 from launcher.kube.kubectl import Kubectl
 from launcher.kube.names import CONTAINER
-from launcher.kube.pod.records import Settings
 from launcher.kube.snapshot import Pod, Snapshot, unix_time
 
-_LINE = re.compile(r"^(\d{4}-\S+) (?:\[(\d+|ddpctl|torchrun)(?:/(\d+))?\] )?(.*)$", re.MULTILINE)
+_LINE = re.compile(r"^(\d{4}-\S+) (?:\[(\d+|ddpctl|torchrun|hub)(?:/(\d+))?\] )?(.*)$", re.MULTILINE)
 _TRIES = 3
+
+log = logging.getLogger(__name__)
 
 
 class Line(NamedTuple):
@@ -33,7 +36,7 @@ class Line(NamedTuple):
 
 
 class Cursor:
-    """`--since-time` counts in whole seconds, so a new stream begins with lines that were already seen."""
+    """Skips the lines that a new stream repeats, since `--since-time` counts in whole seconds."""
 
     def __init__(self) -> None:
         self._stamp, self._seen, self._skip = "", 0, 0
@@ -46,7 +49,8 @@ class Cursor:
     def fresh(self, lines: Iterable[Line]) -> Iterator[Line]:
         for line in lines:
             if self._resuming and (line.stamp < self._stamp or (line.stamp == self._stamp and self._skip)):
-                self._skip -= line.stamp == self._stamp
+                if line.stamp == self._stamp:
+                    self._skip -= 1
                 continue
             self._resuming = False
             self._stamp, self._seen = line.stamp, self._seen + 1 if line.stamp == self._stamp else 1
@@ -54,13 +58,13 @@ class Cursor:
 
 
 def parse(text: str, host: str) -> list[Line]:
-    """What is not tagged came from the pod's Python, before or beside the runtime."""
+    """Split a pod's log into lines. One with no tag came from the pod's Python itself, and gets the source `pod`."""
     return [
         Line(at, host, source or "pod", int(attempt or 0), rest) for at, source, attempt, rest in _LINE.findall(text)
     ]
 
 
-def chosen(settings: Settings, rank: int | None, host: str | None) -> list[int]:
+def chosen(settings: PodSettings, rank: int | None, host: str | None) -> list[int]:
     """The indexes of the pods that --rank and --host leave."""
     indexes = range(settings.nodes)
     if rank is not None and rank not in range(settings.nodes * settings.procs):
@@ -79,13 +83,18 @@ def chosen(settings: Settings, rank: int | None, host: str | None) -> list[int]:
 
 
 def gathered(lines: Iterable[Line]) -> Iterator[Lines]:
+    """Blocks of lines from one source. The hub's orders go to the debug log instead."""
     for (host, source), group in itertools.groupby(lines, lambda line: (line.host, line.source)):
         run = list(group)
+        if source == ORDER_SOURCE:
+            for line in run:
+                log.debug("%s: hub order: %s", host, line.text)
+            continue
         yield Lines(host, source, "".join(f"{line.text}\n" for line in run), unix_time(run[0].stamp))
 
 
 def in_order(logs: Iterable[list[Line]], tail: int | None) -> list[Line]:
-    """`tail` counts for each source."""
+    """Merge the logs by time, keeping the last `tail` lines of each source."""
     lines = list(heapq.merge(*logs, key=lambda line: unix_time(line.stamp)))
     if tail is None:
         return lines
@@ -98,8 +107,10 @@ def in_order(logs: Iterable[list[Line]], tail: int | None) -> list[Line]:
     return kept
 
 
-def read(kubectl: Kubectl, settings: Settings, pods: Sequence[Pod], *options: str) -> dict[str, list[Line] | Finding]:
-    """By pod's name. One node that does not answer spoils only its own."""
+def read(
+    kubectl: Kubectl, settings: PodSettings, pods: Sequence[Pod], *options: str
+) -> dict[str, list[Line] | Finding]:
+    """The pods' logs, by name. A pod whose node does not answer gives a warning."""
 
     def one(pod: Pod) -> list[Line] | Finding:
         host = settings.host(pod.index)
@@ -176,7 +187,8 @@ class _Stream:
                 if lines := list(self.cursor.fresh(parse(whole.decode(errors="replace"), host))):
                     self._failures = 0
                     self._arrivals.put(lines)
-        self._failures += process.returncode != 0
+        if process.returncode:
+            self._failures += 1
         if process.returncode and self._failures == _TRIES:
             remedy = f"`kubectl logs {pod.name}` says why"
             self._arrivals.put(Finding("its log cannot be read", remedy, (host,), "warning"))

@@ -8,22 +8,38 @@ from typing import Any
 
 from launcher.config.kubernetes import Kubernetes
 from launcher.config.model import Config, Program
+from launcher.contract.plan import Source
+from launcher.contract.pods import ALL_ENDING, END_THE_REST, SETTINGS_VARIABLE, PodSettings
 from launcher.contract.records import to_data
+from launcher.kube.archives import runtime
 from launcher.kube.names import CONTAINER, INDEX, JOB_UID, Object, labels, secret_name
-from launcher.kube.pod.records import ALL_ENDING, END_THE_REST, SETTINGS_VARIABLE, Settings
+from launcher.plan.launch import api_address
 from launcher.plan.roles import DEFAULT_MASTER_PORT
 from launcher.plan.variables import INTERFACE_VARIABLES, for_interface
+from launcher.remote import bundle
+from launcher.serve.options import LINK_KEY
 
-RUNTIME = "/ddpctl/lib/runtime.zip"
-_LIBRARY, _SCRATCH, _WORKDIR = "/ddpctl/lib", "/ddpctl/run", "/ddpctl/work"
+_RUNTIME = "/ddpctl/lib/runtime.zip"
+_LIBRARY, _STATE, _WORKDIR = "/ddpctl/lib", "/ddpctl/run", "/ddpctl/work"
+SERVER_MODULES = (
+    "torch",
+    "transformers",
+    "accelerate",
+    "zmq",
+    "starlette",
+    "uvicorn",
+    "pydantic",
+    "llguidance",
+    "prometheus_client",
+)
 
 
-def pod_settings(config: Config, cluster: Kubernetes, name: str, *, shipped: bool) -> Settings:
+def pod_settings(config: Config, cluster: Kubernetes, name: str, *, shipped: bool) -> PodSettings:
     job = config.job
-    port = job.master_port or DEFAULT_MASTER_PORT
     taken = config.api.port if config.api else None
-    port += port == taken
-    return Settings(
+    wanted = job.master_port or DEFAULT_MASTER_PORT
+    port = wanted + 1 if wanted == taken else wanted
+    return PodSettings(
         name=name,
         nodes=cluster.nodes,
         procs=cluster.ranks_per_node,
@@ -35,13 +51,36 @@ def pod_settings(config: Config, cluster: Kubernetes, name: str, *, shipped: boo
         max_restarts=job.max_restarts,
         secrets=job.secrets,
         code=_LIBRARY if shipped else "",
+        job=job.name,
+        library=host_code(),
+        needs=SERVER_MODULES if config.serve else ("torch",),
+        hang_after=job.hang_after,
+        on_hang=job.on_hang,
+        shared=job.shared,
+        restart_args=job.restart_args,
+        host_wait=job.host_wait if job.on_lost_host == "wait" else None,
+        on_exit=job.on_exit,
+        forms_group=not config.serve,
+        health_url=f"http://{api_address(config)}{config.api.health}" if config.api else None,
     )
 
 
-def render(config: Config, cluster: Kubernetes, name: str, runtime: bytes, parts: Sequence[bytes]) -> list[Object]:
-    """The Service first and the Job last. The Secret is apart, so that it cannot be printed with them."""
-    settings = pod_settings(config, cluster, name, shipped=bool(parts))
-    files = {"runtime.zip": runtime, **{f"part-{number:02}": part for number, part in enumerate(parts)}}
+def own_program(module: str, *args: str) -> Program:
+    """One of ddpctl's own modules, as what the ranks run."""
+    return Program(f"{host_code()}/{bundle.RUNNER}", args=(module, *args))
+
+
+def host_code() -> str:
+    """Where a pod unpacks the host code, which is also where an agent looks for it."""
+    return f"{_STATE}/lib/{bundle.digest()}"
+
+
+def render(
+    config: Config, cluster: Kubernetes, name: str, parts: Sequence[bytes], source: Source | None = None
+) -> list[Object]:
+    """The job's objects, the Service first and the Job last. The Secret is made apart, so that it is never printed."""
+    settings = pod_settings(config, cluster, name, shipped=bool(parts))._replace(source=source or Source())
+    files = {**runtime(), **{f"part-{number:02}": part for number, part in enumerate(parts)}}
     maps = [
         _object("v1", "ConfigMap", name, cluster, f"{name}-ddpctl-{file.removesuffix('.zip')}")
         | {"binaryData": {file: base64.b64encode(content).decode()}}
@@ -68,7 +107,7 @@ def secret(cluster: Kubernetes, name: str, values: Mapping[str, str]) -> Object:
 
 
 def as_text(objects: Sequence[Object]) -> str:
-    """JSON, because YAML readers disagree on whether `1e4` and `no` are text."""
+    """The objects as JSON, because YAML readers disagree on whether `1e4` and `no` are text."""
     return json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}, indent=2) + "\n"
 
 
@@ -94,7 +133,7 @@ def _object(version: str, kind: str, name: str, cluster: Kubernetes, own_name: s
     return {"apiVersion": version, "kind": kind, "metadata": _given(metadata)}
 
 
-def _job(settings: Settings, pod: Object) -> Object:
+def _job(settings: PodSettings, pod: Object) -> Object:
     def on_exit(action: str, operator: str, code: int) -> Object:
         return {"action": action, "onExitCodes": {"containerName": CONTAINER, "operator": operator, "values": [code]}}
 
@@ -115,7 +154,7 @@ def _job(settings: Settings, pod: Object) -> Object:
     }
 
 
-def _pod(config: Config, cluster: Kubernetes, settings: Settings, maps: list[str]) -> Object:
+def _pod(config: Config, cluster: Kubernetes, settings: PodSettings, maps: list[str]) -> Object:
     workdir = cluster.workdir or (_WORKDIR if settings.code else None)
     volumes = [
         {
@@ -123,7 +162,7 @@ def _pod(config: Config, cluster: Kubernetes, settings: Settings, maps: list[str
             "mountPath": _LIBRARY,
             "projected": {"sources": [{"configMap": {"name": m}} for m in maps]},
         },
-        {"name": "ddpctl-run", "mountPath": _SCRATCH, "emptyDir": {}},
+        {"name": "ddpctl-run", "mountPath": _STATE, "emptyDir": {}},
         {"name": "ddpctl-shm", "mountPath": "/dev/shm", "emptyDir": {"medium": "Memory", "sizeLimit": cluster.shm}},
     ]
     own = [{"name": f"volume-{number}", **volume} for number, volume in enumerate(cluster.volumes)]
@@ -137,7 +176,7 @@ def _pod(config: Config, cluster: Kubernetes, settings: Settings, maps: list[str
         "name": CONTAINER,
         "image": cluster.image,
         "workingDir": workdir,
-        "command": [_literal(_python(cluster)), RUNTIME, "pod", _SCRATCH],
+        "command": [_literal(_python(cluster)), _RUNTIME, "pod", _STATE],
         "args": [*_torchrun(config, cluster, settings), "--", *map(_literal, rank_argv(config.job.program, cluster))],
         "env": _env(cluster, settings),
         "resources": merge(dict(cluster.resources), gpus),
@@ -159,7 +198,9 @@ def _pod(config: Config, cluster: Kubernetes, settings: Settings, maps: list[str
     return dict(merge(_given(spec), cluster.pod))
 
 
-def _torchrun(config: Config, cluster: Kubernetes, settings: Settings) -> list[str]:
+def _torchrun(config: Config, cluster: Kubernetes, settings: PodSettings) -> list[str]:
+    if config.serve:  # the server starts its ranks directly, as it does on SSH hosts
+        return []
     # The static rendezvous also gives this timeout to the store that the ranks then use.
     conf = {
         "timeout": str(max(1800, math.ceil(settings.start_timeout))),
@@ -177,7 +218,7 @@ def _torchrun(config: Config, cluster: Kubernetes, settings: Settings) -> list[s
     ]
 
 
-def _env(cluster: Kubernetes, settings: Settings) -> list[Object]:
+def _env(cluster: Kubernetes, settings: PodSettings) -> list[Object]:
     interfaces = for_interface(cluster.network) if cluster.network else dict.fromkeys(INTERFACE_VARIABLES, "eth0")
     values = {
         "MASTER_ADDR": settings.master,
@@ -185,10 +226,15 @@ def _env(cluster: Kubernetes, settings: Settings) -> list[Object]:
         "PYTHONUNBUFFERED": "1",
         **interfaces,
         **cluster.env,
+        "DDPCTL_HOME": _STATE,  # where an agent finds the run directory
         SETTINGS_VARIABLE: json.dumps(to_data(settings)),
     }
     fields = {"NODE_RANK": f"metadata.annotations['{INDEX}']", "DDPCTL_JOB_UID": f"metadata.labels['{JOB_UID}']"}
-    secrets = {name: {"secretKeyRef": {"name": secret_name(settings.name), "key": name}} for name in settings.secrets}
+    secrets: dict[str, Object] = {
+        name: {"secretKeyRef": {"name": secret_name(settings.name), "key": name}} for name in settings.secrets
+    }
+    if settings.needs == SERVER_MODULES:  # manifests that are applied by hand come without it
+        secrets[LINK_KEY] = {"secretKeyRef": {"name": secret_name(settings.name), "key": LINK_KEY, "optional": True}}
     return [
         *({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}} for name, path in fields.items()),
         *(
@@ -205,7 +251,7 @@ def _python(cluster: Kubernetes) -> str:
 
 
 def _literal(text: str) -> str:
-    """The kubelet replaces $(NAME) in commands and values, and reads $$ as $."""
+    """Escape text for the kubelet, which replaces $(NAME) in commands and values, and reads $$ as $."""
     return text.replace("$", "$$")
 
 

@@ -28,7 +28,7 @@ def clear_abandoned(kubectl: Kubectl, name: str) -> None:
 
 
 def create(kubectl: Kubectl, objects: Sequence[Object]) -> None:
-    """The Service comes first and is the lock: whoever could create it may clean up. The Job comes last."""
+    """Create all of the objects or none. The Service is first and acts as a lock, and the Job is last."""
     service, *middle, job = objects
     kubectl.create([service])
     try:
@@ -41,7 +41,7 @@ def create(kubectl: Kubectl, objects: Sequence[Object]) -> None:
 
 
 def secret_command(kubectl: Kubectl, name: str, variables: Sequence[str]) -> str:
-    """For a shell, and for those who apply the manifests themselves. With its labels, `stop` removes the Secret."""
+    """The shell command that makes the Secret, with the labels by which `stop` finds it."""
     program, secret = shlex.join(["kubectl", *kubectl.options]), secret_name(name)
     literals = " ".join(f'--from-literal={variable}="${variable}"' for variable in variables)
     marks = " ".join(map("=".join, labels(name).items()))
@@ -49,18 +49,16 @@ def secret_command(kubectl: Kubectl, name: str, variables: Sequence[str]) -> str
 
 
 def remove(kubectl: Kubectl, names: Sequence[str], grace: float) -> None:
-    """Only what carries ddpctl's labels for these names. Returns once the pods are gone."""
+    """Delete the objects that carry ddpctl's labels for these names, and wait until the pods are gone."""
     ours = f"--selector={selector(*names)}"
-    patience = round(grace) + 90
+    timeout = round(grace) + 90
     try:
-        kubectl.run(
-            "delete", "jobs.batch", ours, "--cascade=foreground", f"--timeout={patience}s", patience=patience + 30
-        )
+        kubectl.run("delete", "jobs.batch", ours, "--cascade=foreground", f"--timeout={timeout}s", timeout=timeout + 30)
     except Denied as error:
         if "timed out waiting" not in str(error):
             raise
         remedy = f"their node may be down; once it is surely off: kubectl delete pods --force '{ours}'"
-        raise Unreachable(Finding(f"some pods have not ended after {patience} s", remedy)) from None
+        raise Unreachable(Finding(f"some pods have not ended after {timeout} s", remedy)) from None
     # The Service goes only now, since ranks may need their names while they save a checkpoint.
     try:
         kubectl.run("delete", "configmaps,secrets,services", ours, "--wait=false")

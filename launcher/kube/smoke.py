@@ -3,21 +3,21 @@
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from launcher.config.kubernetes import Kubernetes
-from launcher.config.model import Config, Program
+from launcher.config.model import Config
+from launcher.contract import pods as notes
 from launcher.contract import wording
 from launcher.contract.errors import Finding
 from launcher.contract.events import Event, Lines, Listener, Note
 from launcher.contract.status import Checkup, Measurement
+from launcher.host.programs import collective
 from launcher.kube import objects
-from launcher.kube.archives import runtime
 from launcher.kube.cause import find_cause
 from launcher.kube.kubectl import Kubectl
-from launcher.kube.manifests import RUNTIME, merge, render
+from launcher.kube.manifests import merge, own_program, render
 from launcher.kube.names import labels, object_name, smoke_name
-from launcher.kube.pod import records
-from launcher.kube.pod.smoke import RESULT
 from launcher.kube.snapshot import Snapshot, take_snapshot
 from launcher.kube.watch import CannotStart, Watch
 
@@ -31,14 +31,17 @@ def smoke_test(kubectl: Kubectl, config: Config, cluster: Kubernetes, listener: 
     problems: list[Finding] = []
 
     def keep(event: Event) -> None:
-        log.append(event) if isinstance(event, Lines) else listener(event)
+        if isinstance(event, Lines):
+            log.append(event)
+        else:
+            listener(event)
 
     def note_nodes(snapshot: Snapshot) -> bool:
         nodes.update({index: pod.node for index, pod in snapshot.latest.items() if pod.node and pod.has_log})
         return False
 
     objects.remove(kubectl, [name], config.job.stop_grace)
-    objects.create(kubectl, render(*_small_job(config, cluster, name), name, runtime(), []))
+    objects.create(kubectl, render(*_small_job(config, cluster, name), name, []))
     listener(Note(f"created the Job {name}: {wording.counted(cluster.test_nodes, 'pod')}"))
     try:
         first = take_snapshot(kubectl, name)
@@ -51,13 +54,13 @@ def smoke_test(kubectl: Kubectl, config: Config, cluster: Kubernetes, listener: 
         problems += error.findings
     finally:
         objects.remove(kubectl, [name], config.job.stop_grace)
-    return _judge(log, list(nodes.values()), cluster.test_nodes, problems)
+    return _judge(log, list(nodes.values()), cluster, problems)
 
 
 def _small_job(config: Config, cluster: Kubernetes, name: str) -> tuple[Config, Kubernetes]:
     """The user's own image, GPUs, env and placement, with an all-reduce for a program."""
-    program = Program(RUNTIME, args=("smoke", "nccl" if cluster.gpus else "gloo"))
-    job = replace(config.job, program=program, secrets=(), max_restarts=0)
+    program = own_program(collective.__name__, *(() if cluster.gpus else ("--cpu",)))
+    job = replace(config.job, program=program, secrets=(), max_restarts=0, hang_after=180, on_hang="stop")
     peer = {"labelSelector": {"matchLabels": labels(name)}, "topologyKey": "kubernetes.io/hostname"}
     apart = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": peer}]}
     pod = merge({"affinity": {"podAntiAffinity": apart}}, cluster.pod)
@@ -68,35 +71,48 @@ def _small_job(config: Config, cluster: Kubernetes, name: str) -> tuple[Config, 
         workdir=None,
         pod=pod,
     )
-    return replace(config, job=job, api=None), small
+    return replace(config, job=job, api=None, serve=None), small
 
 
-def _judge(log: Sequence[Lines], nodes: Sequence[str], size: int, problems: Sequence[Finding]) -> Checkup:
-    """`nodes` are those that the pods ran on."""
+def _judge(log: Sequence[Lines], nodes: Sequence[str], cluster: Kubernetes, problems: Sequence[Finding]) -> Checkup:
+    """The test's rows, from the pods' lines. `nodes` are those that the pods ran on."""
+    size, backend = cluster.test_nodes, "nccl" if cluster.gpus else "gloo"
     said = [(lines.host, line) for lines in log for line in lines.text.splitlines()]
 
-    def from_all(start: str, hosts: int = size - 1) -> str | None:
+    def from_all(start: str) -> str | None:
         found = {host: line for host, line in said if line.startswith(start)}
-        return next(iter(found.values())) if len(found) >= hosts else None
+        return next(iter(found.values())) if len(found) >= size - 1 else None
 
     steps = {"pods": f"on {wording.some(sorted(set(nodes)))}" if len(nodes) == size else None}
     if size > 1:  # pod 0 does not note that it found itself
-        steps |= {"dns": from_all(records.FOUND), "port": from_all(records.REACHED)}
+        steps |= {"dns": from_all(notes.FOUND), "port": from_all(notes.REACHED)}
     rows: list[Measurement] = []
     for name, detail in steps.items():
         rows.append(Measurement(name, bool(detail), detail or _no_result(rows)))
-    if (line := from_all(RESULT, size)) and not problems:
-        result = json.loads(line.removeprefix(RESULT))
-        took = f"{wording.size(result['bytes'])} in {result['seconds'] * 1000:.0f} ms"
-        rows.append(Measurement("all-reduce", True, f"{result['backend']}, {result['ranks']} ranks, {took}", result))
-    else:
+    results = [json.loads(line.removeprefix(collective.MARK)) for _, line in said if line.startswith(collective.MARK)]
+    own = [result for result in results if result["backend"] == backend]
+    problems = problems or _check_sums(results, own, size * cluster.ranks_per_node)
+    if problems:
         rows.append(Measurement("all-reduce", False, _no_result(rows)))
-        problems = problems or [Finding("the test's pods gave no result", "run `ddpctl doctor`")]
+    else:
+        seconds, total = max(result["seconds"] for result in own), own[0]["bytes"]
+        value = {"backend": backend, "ranks": len(own), "bytes": total, "seconds": seconds}
+        detail = f"{backend}, {len(own)} ranks, {wording.size(total)} in {seconds * 1000:.0f} ms"
+        rows.append(Measurement("all-reduce", True, detail, value))
     if len(nodes) > 1 and len(set(nodes)) == 1:
         remedy = "run it again when two nodes have room"
         message = f"all pods ran on {nodes[0]}, so the network between nodes was not tested"
         problems = [*problems, Finding(message, remedy, severity="warning")]
     return Checkup(tuple(problems), tuple(rows))
+
+
+def _check_sums(results: Sequence[dict[str, Any]], wanted: Sequence[dict[str, Any]], ranks: int) -> list[Finding]:
+    """`wanted` are those of the `results` that came through the backend that the job will use."""
+    if not all(result["right"] for result in results):
+        return [Finding("the all-reduce gave a wrong sum", "suspect the nodes' memory or network cards")]
+    if results and not wanted:
+        return [Finding("torch in the pods cannot use their GPUs with NCCL", "use an image with a CUDA build of torch")]
+    return [] if len(wanted) == ranks else [Finding("the test's pods gave no result", "run `ddpctl doctor`")]
 
 
 def _no_result(earlier: Sequence[Measurement]) -> str:

@@ -6,11 +6,12 @@ import time
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
+from typing import Literal
 
+from launcher.contract.pods import SETTINGS_VARIABLE, PodReport, PodSettings, decode
 from launcher.contract.records import from_data
 from launcher.kube.kubectl import Denied, Kubectl
 from launcher.kube.names import CONTAINER, INDEX, JOB_UID, Object, selector
-from launcher.kube.pod.records import SETTINGS_VARIABLE, Report, Settings, decode
 
 # A pod on a dead node never confirms its end, and the Job would wait for that for ever.
 _LAST_POD_WAIT = 60.0
@@ -51,9 +52,16 @@ class Pod:
 
     @property
     def workdir(self) -> str:
-        return str(
-            next(item for item in self.data["spec"]["containers"] if item["name"] == CONTAINER).get("workingDir", "")
-        )
+        """Empty where the image decides."""
+        return str(self._spec.get("workingDir", ""))
+
+    @property
+    def python(self) -> str:
+        return str(self._spec["command"][0]).replace("$$", "$")
+
+    @property
+    def _spec(self) -> Object:
+        return next(dict(item) for item in self.data["spec"]["containers"] if item["name"] == CONTAINER)
 
     @property
     def deleted(self) -> bool:
@@ -69,7 +77,7 @@ class Pod:
         return next((dict(item["state"].get(state, {})) for item in statuses if item["name"] == CONTAINER), {})
 
     @cached_property
-    def report(self) -> Report | None:
+    def report(self) -> PodReport | None:
         return decode(self.container("terminated").get("message", ""))
 
 
@@ -89,11 +97,12 @@ class Snapshot:
         return f"uid-{self.uid[:8]}"
 
     @cached_property
-    def settings(self) -> Settings:
-        """Those that the job was started with, whatever the hosts file says now."""
+    def settings(self) -> PodSettings:
+        """The settings that the job was started with, whatever the hosts file says now."""
         containers = self.job["spec"]["template"]["spec"]["containers"]
         variables = (variable for container in containers for variable in container.get("env", ()))
-        return from_data(Settings, json.loads(next(v["value"] for v in variables if v["name"] == SETTINGS_VARIABLE)))
+        text = next(variable["value"] for variable in variables if variable["name"] == SETTINGS_VARIABLE)
+        return from_data(PodSettings, json.loads(text.replace("$$", "$")))  # as the kubelet reads it
 
     @cached_property
     def latest(self) -> dict[int, Pod]:
@@ -104,8 +113,8 @@ class Snapshot:
         return condition(self.job, "FailureTarget") or condition(self.job, "Failed")
 
     @property
-    def end(self) -> str | None:
-        """succeeded or failed, once it is."""
+    def end(self) -> Literal["succeeded", "failed"] | None:
+        """How the Job has ended, if it has."""
         if condition(self.job, "Complete"):
             return "succeeded"
         waited = self.now - unix_time(self.failure["lastTransitionTime"]) if self.failure else 0

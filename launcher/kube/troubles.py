@@ -16,7 +16,7 @@ _REMEDIES = {
     **dict.fromkeys(("StartError", "ContainerCannotRun"), "set `python` in [defaults] to its path in the image"),
     "Evicted": "ask for more in `resources`, or set max_restarts to have the pod replaced",
 }
-_FOR_GOOD = re.compile(r"not found|manifest unknown|does not exist|denied|unauthorized|forbidden", re.IGNORECASE)
+_PERMANENT = re.compile(r"not found|manifest unknown|does not exist|denied|unauthorized|forbidden", re.IGNORECASE)
 REPLACE = "set max_restarts in [job] to have a lost pod replaced"
 
 
@@ -33,9 +33,9 @@ class Trouble(NamedTuple):
 
     @property
     def hopeless(self) -> bool:
-        """Waiting will not help. It may with a full cluster, or with a registry that is down."""
+        """Whether waiting cannot help. It can with a full cluster, or with a registry that is down."""
         if self.reason in ("ErrImagePull", "ImagePullBackOff"):
-            return bool(_FOR_GOOD.search(self.message))
+            return bool(_PERMANENT.search(self.message))
         return self.reason in ("InvalidImageName", "ErrImageNeverPull")
 
 

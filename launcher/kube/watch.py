@@ -5,13 +5,13 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 
+from launcher.contract import pods as notes
 from launcher.contract import wording
 from launcher.contract.errors import Finding, Refused
 from launcher.contract.events import Listener
 from launcher.kube.follow import follow
 from launcher.kube.kubectl import Kubectl
 from launcher.kube.logs import Line, Streams, gathered
-from launcher.kube.pod import records
 from launcher.kube.snapshot import Snapshot
 from launcher.kube.troubles import Trouble, why_pending
 
@@ -31,23 +31,23 @@ class Watch:
         self._began = time.monotonic()
 
     def run(self, snapshot: Snapshot, enough: Callable[[Snapshot], bool]) -> Snapshot | None:
-        """Goes on where the last call left off, to `enough` or the job's end. None if someone removed the job."""
-        with contextlib.closing(follow(self._kubectl, snapshot, self._streams)) as sightings:
-            for sighting in sightings:
-                if isinstance(sighting, Finding):
-                    self._listener(sighting)
-                elif isinstance(sighting, Snapshot):
-                    snapshot = sighting
+        """Show lines from where the last call ended, until `enough` or the job's end. None if it was deleted."""
+        with contextlib.closing(follow(self._kubectl, snapshot, self._streams)) as updates:
+            for update in updates:
+                if isinstance(update, Finding):
+                    self._listener(update)
+                elif isinstance(update, Snapshot):
+                    snapshot = update
                     if not (snapshot.end or snapshot.stopping or snapshot.failure):
                         self._check_pending(snapshot)
                     if not snapshot.end and enough(snapshot):
                         return snapshot
                 else:
-                    self._take(sighting)
+                    self._take(update)
         return snapshot if snapshot.end else None
 
     def settled(self, snapshot: Snapshot) -> bool:
-        """Every pod's ranks have been running for a while."""
+        """Whether every pod's ranks have been running for a while."""
         running = sum(pod.phase == "Running" for pod in snapshot.latest.values())
         everywhere = running == len(self._started) == snapshot.settings.nodes
         return (
@@ -58,9 +58,9 @@ class Watch:
 
     def _take(self, lines: list[Line]) -> None:
         for note in (line for line in lines if line.source == "ddpctl"):
-            if note.text.startswith(records.STARTED):
+            if note.text.startswith(notes.STARTED):
                 self._started[note.host] = time.monotonic()
-            else:  # it waits, or a rank has failed
+            elif note.text.startswith((notes.WAITING, notes.ENDING)):
                 self._started.pop(note.host, None)
         for group in gathered(lines):
             self._listener(group)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from launcher.contract.checkpoint import EMBEDDING, HEAD, SHARED, Checkpoint, layer_part
+from launcher.contract.checkpoint import EMBEDDING, HEAD, SHARED, Checkpoint, in_layer, layer_part
 from launcher.plan.layers import Sizes
 
 _WIDTHS = {"float32": 4, "bfloat16": 2, "float16": 2}
@@ -20,7 +20,18 @@ def measure(checkpoint: Checkpoint, dtype: str) -> Sizes:
         head=parts[HEAD] or parts[EMBEDDING],
         shared=parts[SHARED],
         cache=_cached_numbers(checkpoint) * width,
+        active=_active_share(checkpoint),
     )
+
+
+def _active_share(checkpoint: Checkpoint) -> float:
+    experts = checkpoint.setting("num_experts", "num_local_experts", "n_routed_experts")
+    in_layers = [tensor for tensor in checkpoint.tensors if in_layer(tensor.name)]
+    routed = sum(tensor.size for tensor in in_layers if {"experts", "switch_mlp"} & set(tensor.name.split(".")))
+    if not experts or not routed:
+        return 1.0
+    idle = 1 - (checkpoint.setting("num_experts_per_tok") or experts) / experts
+    return float(1 - idle * routed / sum(tensor.size for tensor in in_layers))
 
 
 def _cached_numbers(checkpoint: Checkpoint) -> int:

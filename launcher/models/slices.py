@@ -4,21 +4,20 @@ Each layer is a file, so when free memory moves the split, only the layers that 
 """
 
 import json
-import struct
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.contract.checkpoint import MANIFEST, Tensor
+from launcher.contract.checkpoint import MANIFEST, Tensor, lay_out, part_file, small_files
 from launcher.contract.errors import Finding, Refused
-from launcher.models.source import Source, small_files
+from launcher.models.source import ModelSource
 
 _CHUNK = 4 * 2**20
 
 
 @dataclass(frozen=True)
-class Piece:
+class SliceFile:
     """A file that is never stored on the controller: some bytes, then stretches of other files."""
 
     name: str
@@ -51,16 +50,17 @@ class Piece:
             yield bytes(buffer)
 
 
-def slice_for(source: Source, layers: range) -> list[Piece]:
+def slice_for(source: ModelSource, layers: range) -> list[SliceFile]:
     checkpoint = source.checkpoint
     by_part: dict[str | None, list[Tensor]] = defaultdict(list)
     for tensor in checkpoint.tensors:
         by_part[checkpoint.part_of(tensor.name)].append(tensor)
     listed = [t._replace(file=_file_name(part), offset=0) for part, tensors in by_part.items() for t in tensors]
-    small = [path for path in small_files(source.folder) if layers.start == 0 or path.name == "config.json"]
+    tokenizes = layers.start == 0 or layers.stop == checkpoint.layers  # the last stage enforces grammars
+    small = [path for path in map(Path, small_files(str(source.folder))) if tokenizes or path.name == "config.json"]
     return [
-        *(Piece(path.name, stretches=((path, 0, path.stat().st_size),)) for path in small),
-        Piece(MANIFEST, json.dumps({"tensors": listed}).encode()),
+        *(SliceFile(path.name, stretches=((path, 0, path.stat().st_size),)) for path in small),
+        SliceFile(MANIFEST, json.dumps({"tensors": listed}).encode()),
         *(
             _safetensors(_file_name(part), source.folder, by_part[part])
             for part in sorted(checkpoint.parts_for(layers))
@@ -70,17 +70,10 @@ def slice_for(source: Source, layers: range) -> list[Piece]:
 
 
 def _file_name(part: str | None) -> str:
-    return f"model-{part}.safetensors" if part else ""
+    return part_file(part) if part else ""
 
 
-def _safetensors(name: str, folder: Path, tensors: list[Tensor]) -> Piece:
-    # Widest type first, so that every tensor stays aligned.
-    tensors = sorted(tensors, key=lambda tensor: (-tensor.size // max(tensor.elements, 1), tensor.name))
-    header, offset = {}, 0
-    for tensor in tensors:
-        span = [offset, offset := offset + tensor.size]
-        header[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": span}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    stretches = tuple((folder / tensor.file, tensor.offset, tensor.size) for tensor in tensors)
-    return Piece(name, struct.pack("<Q", len(text)) + text, stretches)
+def _safetensors(name: str, folder: Path, tensors: list[Tensor]) -> SliceFile:
+    head, ordered = lay_out(name, tensors)
+    stretches = {tensor.name: (folder / tensor.file, tensor.offset, tensor.size) for tensor in tensors}
+    return SliceFile(name, head, tuple(stretches[tensor.name] for tensor in ordered))

@@ -1,5 +1,5 @@
 """A host's plan for a run that is already under way. The run may have been started with a script and arguments from
-the command line, and the hosts file may have changed since, so the run's own plans have the last word."""
+the command line, and the hosts file may have changed since, so the run's own plans take precedence."""
 
 from dataclasses import replace
 from pathlib import PurePosixPath
@@ -10,18 +10,18 @@ from launcher.plan import torchrun
 from launcher.plan.launch import Facts, plan_hosts, procs_of
 
 
-def pair(config: Config, guide: Host, live: Plan, newcomer: Host, earlier: Plan | None) -> Config:
-    """A cluster of two: `guide`, which runs `live`, and the newcomer, which ran `earlier` if it was in this run."""
+def pair(config: Config, peer: Host, live: Plan, newcomer: Host, earlier: Plan | None) -> Config:
+    """Describe a cluster of two: a live `peer`, which runs `live`, and the newcomer, which may have run `earlier`."""
     if earlier:
         newcomer = replace(_running(newcomer, earlier), procs=earlier.run.procs[newcomer.name])
-    elif newcomer.program == guide.program or not newcomer.program.given:
+    elif newcomer.program == peer.program or not newcomer.program.given:
         newcomer = _running(newcomer, live)
     # The path that has to be proved is the one that the job took.
     address = None if live.host.address == "127.0.0.1" else live.host.address
     python = torchrun.process_of(live.host, "torchrun").argv[0]
     return replace(
         config,
-        hosts=(replace(guide, program=program_of(live), address=address, python=python), newcomer),
+        hosts=(replace(peer, program=program_of(live), address=address, python=python), newcomer),
         job=replace(config.job, master_port=None),
         api=None,
         torchrun=torchrun.settings_for_a_newcomer(live),
@@ -37,7 +37,7 @@ def _running(host: Host, plan: Plan) -> Host:
 
 
 def program_of(plan: Plan) -> Program:
-    """What the host's ranks run, without the paths that hold only there."""
+    """Recover the program that a host's ranks run, without the paths that are valid only on that host."""
     python = torchrun.process_of(plan.host, "torchrun").argv[0]
     first, *rest = torchrun.process_of(plan.host, "worker").argv
     if first != python:
@@ -52,7 +52,7 @@ def program_of(plan: Plan) -> Program:
 
 
 def plan_join(config: Config, facts: Facts, live: Plan) -> Plan:
-    """`config` is what `pair` gave."""
+    """Make the newcomer's plan. `config` is the result of `pair`."""
     newcomer = config.hosts[1]
     procs = {**live.run.procs, newcomer.name: procs_of(newcomer, facts.surveys[newcomer.name])}
     return plan_hosts(config, facts, live.run._replace(procs=procs))[newcomer.name]

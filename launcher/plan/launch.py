@@ -1,15 +1,18 @@
 """A hosts file and surveyed facts become one plan for each host."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath, PureWindowsPath
 
 from launcher.config.model import Config, Host
 from launcher.contract.facts import Survey
-from launcher.contract.plan import HostPlan, Plan, Policy, ProcessPlan, RunPlan
-from launcher.contract.status import Master
+from launcher.contract.plan import ApiPlan, HostPlan, Plan, Policy, ProcessPlan, RunPlan
+from launcher.contract.status import Endpoint
+from launcher.contract.variables import RUN_DIR, defaults, for_bare_launcher, for_rank
 from launcher.plan import roles, torchrun, variables
 from launcher.plan.network import Network
+from launcher.plan.queue import plain_units
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Facts:
     # For a job that is one of ddpctl's own programs: each host's module and arguments.
     shipped: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     etcd: str | None = None
+    files: Mapping[str, str] = field(default_factory=dict)  # that those programs read from the run directory
 
 
 def procs_of(host: Host, survey: Survey) -> int:
@@ -27,9 +31,11 @@ def procs_of(host: Host, survey: Survey) -> int:
 
 
 def path_first(survey: Survey) -> tuple[str, ...]:
-    """So that a rank finds the tools of its own venv."""
+    """List the folders that lead a rank's PATH, so that it finds the tools of its own venv."""
     kind = PureWindowsPath if survey.identity.family == "windows" else PurePosixPath
-    paths = [survey.python and survey.python.path, survey.tool]
+    # A shell's folder would hide the tools that the user's own PATH puts first.
+    is_systems = re.fullmatch(r"(/usr)?/bin/[^/]+", survey.tool or "")
+    paths = [survey.python and survey.python.path, None if is_systems else survey.tool]
     return tuple(dict.fromkeys(str(kind(path).parent) for path in paths if path))
 
 
@@ -42,26 +48,38 @@ def plan_run(config: Config, facts: Facts, run: str, token: str, now: float) -> 
     if settings and settings.endpoint:
         rendezvous = torchrun.parse_endpoint(settings.endpoint)
     elif "rendezvous" in facts.surveys[hub].ports:
-        rendezvous = Master(facts.network[hub].address, facts.surveys[hub].ports["rendezvous"].number)
+        rendezvous = Endpoint(facts.network[hub].address, facts.surveys[hub].ports["rendezvous"].number)
     return RunPlan(
         job=job.name,
         run=run,
         procs={host.name: procs_of(host, facts.surveys[host.name]) for host in members},
-        master=Master(facts.network[first].address, facts.surveys[first].ports["master"].number),
-        hub=Master(facts.network[hub].address, facts.surveys[hub].probe_port),
+        master=Endpoint(facts.network[first].address, facts.surveys[first].ports["master"].number),
+        hub=Endpoint(facts.network[hub].address, facts.surveys[hub].probe_port),
         token=token,
         policy=Policy(
-            *(job.stop_grace, job.peer_timeout, restarts, job.hang_after, job.on_hang),
-            *(min_hosts, config.logs.max_size, config.logs.keep_runs),
+            stop_grace=job.stop_grace,
+            peer_timeout=job.peer_timeout,
+            max_restarts=restarts,
+            hang_after=job.hang_after,
+            on_hang=job.on_hang,
+            min_hosts=min_hosts,
+            log_size=config.logs.max_size,
+            keep_runs=config.logs.keep_runs,
+            host_wait=job.host_wait if job.on_lost_host == "wait" else None,
+            shared=job.shared,
+            restart_args=job.restart_args,
+            on_exit=job.on_exit,
         ),
         created=now,
         has_api=config.api is not None,
+        api=plan_api(config),
+        forms_group=not config.serve,
         rendezvous=rendezvous,
     )
 
 
 def plan_hosts(config: Config, facts: Facts, run: RunPlan) -> dict[str, Plan]:
-    """For the hosts that were surveyed, which for a `join` is not all of them."""
+    """Make a plan for each host that was surveyed. For a `join` that is not every host of the run."""
     elastic = run.policy.min_hosts is not None
     files = {} if elastic else variables.mlx_files(roles.workers(config), facts.surveys, run, facts.network)
     ranks = run.ranks()
@@ -83,7 +101,9 @@ def _plan_host(
         env.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     neighbours = [name for name, other in facts.surveys.items() if other.identity.machine == survey.identity.machine]
     processes = []
-    if config.torchrun and run.rendezvous and "rendezvous" in survey.ports and (facts.etcd or not ranks):
+    # On a host with ranks, torchrun's own agent provides a c10d store.
+    needs_rendezvous_service = "rendezvous" in survey.ports and (facts.etcd is not None or not ranks)
+    if config.torchrun and run.rendezvous and needs_rendezvous_service:
         processes.append(torchrun.service(run.rendezvous.port, survey, link, facts.etcd, run_dir))
     if config.torchrun and ranks:
         processes.append(torchrun.agent(config.torchrun, run, host.name, survey, link, env, run_dir))
@@ -91,7 +111,13 @@ def _plan_host(
     if variables.RDMA_FILE in files:
         jaccl = f"{run.master.address}:{facts.surveys[roles.workers(config)[0].name].ports['ring0'].number}"
     for local_rank, rank in enumerate(ranks):
-        own = variables.for_rank(run, rank, local_rank, group, len(ranks), run_dir)
+        own = for_rank(run, rank, local_rank, group, len(ranks), run_dir)
+        if host.program.launcher == "bare" and len(ranks) == 1 and not config.torchrun:
+            own.update(for_bare_launcher(run, group))
+        if config.serve:
+            own |= variables.for_stage(host.name, link, survey.ports[f"ring{local_rank}"].number)
+        if facts.files:
+            own[RUN_DIR] = run_dir
         processes.append(
             ProcessPlan(
                 source=str(rank),
@@ -106,22 +132,31 @@ def _plan_host(
         address=link.address,
         interface=link.interface,
         workdir=survey.workdir,
-        processes=tuple(processes),
+        processes=tuple(process._replace(argv=(*survey.prefix, *process.argv)) for process in processes),
         path_first=path_first(survey),
-        defaults=variables.defaults(sum(run.procs[name] for name in neighbours)),
+        defaults=defaults(sum(run.procs[name] for name in neighbours)),
         unset=variables.left_unset(host),
-        files=files,
+        files={**files, **facts.files},
         ports=tuple(port.number for port in survey.ports.values()),
         machine=survey.identity.machine,
+        activation=survey.activation,
+        prefixed=bool(survey.prefix),
+        units=plain_units(host, survey) if ranks else None,
+        import_path=survey.python.import_path if survey.python else (),
         health_url=f"http://{api_address(config)}{config.api.health}" if config.api and "api" in survey.ports else None,
     )
 
 
-def api_address(config: Config) -> Master:
+def plan_api(config: Config) -> ApiPlan | None:
+    served = (config.serve.model, config.serve.on_llama_cpp) if config.serve else ()
+    return ApiPlan(api_address(config), config.api.health, *served) if config.api else None
+
+
+def api_address(config: Config) -> Endpoint:
     """The job's API as rank 0's own host reaches it."""
     assert config.api
     listen = config.serve.listen if config.serve else "127.0.0.1"
-    return Master({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(listen, listen), config.api.port)
+    return Endpoint({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(listen, listen), config.api.port)
 
 
 def _command(host: Host, survey: Survey, shipped: tuple[str, ...] | None) -> tuple[str, ...]:
@@ -130,10 +165,15 @@ def _command(host: Host, survey: Survey, shipped: tuple[str, ...] | None) -> tup
         return torchrun.shipped(survey, *shipped)
     if program.command:
         assert survey.tool
-        return (survey.tool, *program.command[1:], *program.args)
+        words = (_at_home(word, survey) if word == program.file else word for word in program.command[1:])
+        return (survey.tool, *words, *program.args)
     assert survey.python
     if program.module:
         return (survey.python.path, "-m", program.module, *program.args)
     assert program.script
-    script = survey.identity.home + program.script[1:] if program.script.startswith("~/") else program.script
+    script = _at_home(program.script, survey)
     return (survey.python.path, f"./{script}" if script.startswith("-") else script, *program.args)
+
+
+def _at_home(path: str, survey: Survey) -> str:
+    return survey.identity.home + path[1:] if path.startswith("~/") else path

@@ -44,7 +44,7 @@ class Site:
 
     @cached_property
     def addresses(self) -> list[str]:
-        """Those that peers may try, likeliest first."""
+        """The addresses that peers may try, likeliest first."""
         if self.host.address:
             return [self.host.address]
         found = [
@@ -85,12 +85,14 @@ class Site:
         ]
 
     def dials(self, target: "Site", port: int) -> list[Dial]:
-        """Another machine cannot be at one of our own addresses, such as docker0's."""
+        """List the dials to `target`. An address that both machines have, such as docker0's, is left out."""
         apart = self.survey.identity.machine != target.survey.identity.machine
+        # Two systems can share a loopback, as Wine and its Linux do. The probe's token shows whether they do.
+        told_loopback = (target.host.address or "").startswith("127.")
         return [
             Dial(target.name, address, port, target.survey.probe_token)
             for address in target.addresses
-            if not (apart and self.interface_of(address))
+            if told_loopback or not (apart and self.interface_of(address))
         ]
 
     def _allows(self, interface: Interface, ip: str) -> bool:
@@ -108,7 +110,9 @@ def on_one_machine(config: Config, sites: Sequence[Site]) -> Network | None:
     if len({site.survey.identity.machine for site in sites}) > 1:
         return None
     # Other machines may join an elastic job later. One that is only tried out on the controller stays off the network.
-    if config.torchrun and config.torchrun.min_hosts and sites[0].addresses and not sites[0].host.local:
+    elastic = config.torchrun and config.torchrun.min_hosts
+    others_may_join = elastic and sites[0].addresses and not sites[0].host.local
+    if others_may_join:
         return None
     if not any(site.host.address or site.host.network for site in sites):
         loopback = sites[0].interface_of("127.0.0.1")
@@ -122,7 +126,7 @@ def split_roles(sites: Sequence[Site]) -> tuple[list[Site], Site | None]:
 
 
 def pairs(workers: Sequence[Site], coordinator: Site | None, *, every_pair: bool = False) -> list[tuple[Site, Site]]:
-    """Who dials whom. A host that is alone dials itself, which proves its own `address` or `network`."""
+    """List which host dials which. A host that is alone dials itself, which proves its own `address` or `network`."""
     found = []
     for index, site in enumerate(workers):
         peers = workers if every_pair else (workers[0], workers[(index + 1) % len(workers)])
@@ -141,7 +145,7 @@ def plan_dials(workers: Sequence[Site], coordinator: Site | None, *, every_pair:
 
 
 def in_waves(sites: Sequence[Site], dials: Mapping[str, Sequence[Dial]]) -> list[dict[str, list[Dial]]]:
-    """Two sets of dials, so that no two hosts dial each other through a tunnel at the same moment.
+    """Split the dials in two, so that no two hosts dial each other through a tunnel at the same moment.
 
     If both ends of an idle WireGuard tunnel begin a handshake at once, they cancel out, and it stays dead for seconds.
     """
@@ -154,12 +158,14 @@ def in_waves(sites: Sequence[Site], dials: Mapping[str, Sequence[Dial]]) -> list
         if interface.kind == "tunnel"
     }
     through = {(name, each.host) for name, own in dials.items() for each in own if (each.host, each.address) in tunnels}
-    waves: list[dict[str, list[Dial]]] = [{}, {}]
+    first: dict[str, list[Dial]] = {}
+    second: dict[str, list[Dial]] = {}
     for name, own in dials.items():
         for each in own:
-            later = order[name] < order[each.host] and {(name, each.host), (each.host, name)} <= through
-            waves[later].setdefault(name, []).append(each)
-    return waves
+            dial_each_other = {(name, each.host), (each.host, name)} <= through
+            wave = second if dial_each_other and order[name] < order[each.host] else first
+            wave.setdefault(name, []).append(each)
+    return [first, second]
 
 
 def reached(reaches: Reaches, dialler: Site, target: Site, port: int | None = None) -> dict[str, Reach]:
@@ -173,7 +179,7 @@ def reached(reaches: Reaches, dialler: Site, target: Site, port: int | None = No
 
 
 def shared_networks(workers: Sequence[Site], coordinator: Site | None, reaches: Reaches) -> list[Network]:
-    """Likeliest first, and one for each set of interfaces."""
+    """List the networks that join all hosts, likeliest first, and one for each set of interfaces."""
     extra: dict[str, Link] = {}
     if coordinator:
         links = (_link_for_all(coordinator, address, workers, reaches) for address in coordinator.addresses)
@@ -193,7 +199,10 @@ def shared_networks(workers: Sequence[Site], coordinator: Site | None, reaches: 
 
 
 def _network_around(address: str, workers: Sequence[Site], reaches: Reaches, *, strict: bool) -> Network | None:
-    """Unless `strict`, a host may send by one of its links and be reached by another."""
+    """Find each host's link on the network where the first host has `address`.
+
+    Unless `strict`, a host may send by one of its links and be reached by another.
+    """
     first = workers[0]
     link = _link_for_all(first, address, workers[1:] or workers, reaches)
     if link is None:
@@ -223,7 +232,7 @@ def _link(site: Site, reach: Reach) -> Link | None:
 
 
 def fingerprint(sites: Sequence[Site]) -> str:
-    """Changes when a remembered choice may no longer hold."""
+    """Summarise the hosts' addresses. A remembered choice of network holds only while this stays the same."""
     # IPv6 hosts change their temporary addresses daily, within one subnet.
     return repr([(site.name, sorted({_lasting(address) for address in site.addresses})) for site in sites])
 

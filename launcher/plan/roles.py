@@ -8,6 +8,7 @@ from launcher.contract.facts import Gpu
 DEFAULT_MASTER_PORT = 29501
 RENDEZVOUS_PORT = 29400
 ETCD_PEER_PORT = 29450
+NEEDS_GPU = "DDPCTL_NEEDS_GPU"  # read by host/hook/_ddpctl/gpu.py
 
 
 def workers(config: Config) -> tuple[Host, ...]:
@@ -39,7 +40,7 @@ def uses_etcd(config: Config) -> bool:
 
 
 def workdir(config: Config, host: Host) -> str:
-    """On a remote host, `~` and a relative path start at its home."""
+    """The folder that a host's ranks run in. On a remote host, `~` and a relative path start at its home."""
     if not host.local:
         return host.workdir or f"~/ddpctl/{config.job.name}"
     given = host.workdir or "."
@@ -47,30 +48,43 @@ def workdir(config: Config, host: Host) -> str:
 
 
 def stated_gpus(host: Host) -> int | None:
-    """How many the hosts file gives it. None where it gets all that it has."""
-    names = _gpu_names(host)
+    """Count the GPUs that the hosts file gives a host. None means all that it has."""
+    names = gpu_names(host)
     return None if names is None else len(names)
 
 
 def gpus_of(host: Host, present: Sequence[Gpu]) -> list[Gpu]:
-    """Those that its ranks see, in their order. All of them where a name tells us nothing, as a MIG instance's does."""
-    names = _gpu_names(host)
+    """List the GPUs that a host's ranks see, in order. A name that matches none, as a MIG instance's, gives all."""
+    names = gpu_names(host)
     if names is None:
         return list(present)
     found = [gpu for name in names for gpu in present if name == str(gpu.number) or gpu.uuid.startswith(name)]
     return found if len(found) == len(names) else list(present)
 
 
-def _gpu_names(host: Host) -> list[str] | None:
+def needs_gpu(host: Host, present: Sequence[Gpu]) -> bool:
+    """Whether a host's ranks are planned on GPUs: it was given some, or it gets one rank for each that it has."""
+    if (chosen := host.env.get(NEEDS_GPU)) is not None:
+        return chosen == "1"
+    if host.engine == "mlx":
+        return False
+    stated = stated_gpus(host)
+    return host.procs is None and bool(present) if stated is None else stated > 0
+
+
+def gpu_names(host: Host) -> list[str] | None:
+    """List the numbers or UUIDs of the GPUs that the hosts file gives a host. None means all that it has."""
     if (visible := host.env.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [name for name in map(str.strip, visible.split(",")) if name not in ("", "-1")]
     return None if host.devices is None else list(map(str, host.devices))
 
 
 def stated_procs(host: Host) -> int | None:
-    """None where the number of GPUs decides."""
+    """Count the ranks that the hosts file gives a host. None means one for each GPU that it has."""
     if host.procs is not None:
         return host.procs
+    if host.one_rank:
+        return 1
     gpus = stated_gpus(host)
     return None if gpus is None else max(gpus, 1)
 
@@ -85,6 +99,9 @@ def ports(config: Config, host: Host) -> tuple[dict[str, int], tuple[str, ...]]:
         if config.api:
             wanted["api"] = config.api.port
             pinned.append("api")
+    if config.job.bridge_port:
+        wanted["bridge"] = config.job.bridge_port
+        pinned.append("bridge")
     meeting = rendezvous_host(config)
     if meeting and host.name == meeting.name:
         wanted["rendezvous"] = RENDEZVOUS_PORT

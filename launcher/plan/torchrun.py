@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Mapping
+from typing import cast
 
-from launcher.config.model import Torchrun
+from launcher.config.model import Rendezvous, Torchrun
 from launcher.contract.facts import Survey
 from launcher.contract.plan import HostPlan, Plan, ProcessPlan, RunPlan
-from launcher.contract.status import Master
+from launcher.contract.status import Endpoint
+from launcher.contract.variables import for_torchrun
 from launcher.plan.network import Link
 
 MAX_JOINERS = 64
@@ -15,12 +17,11 @@ ELASTIC_RESTARTS = 3
 JOIN_TIMEOUT = 900
 READ_TIMEOUT = 120
 LAST_CALL = 5
-KILL_MARGIN = 15
 
 
-def parse_endpoint(text: str) -> Master:
+def parse_endpoint(text: str) -> Endpoint:
     address, _, port = text.rpartition(":")
-    return Master(address.strip("[]"), int(port))
+    return Endpoint(address.strip("[]"), int(port))
 
 
 def shipped(survey: Survey, module: str, *args: str, bare: bool = False) -> tuple[str, ...]:
@@ -51,25 +52,16 @@ def agent(
     argv = (
         *(survey.python.path, "-m", "torch.distributed.run"),
         *(f"--{option}={value}" for option, value in options.items()),
-        *("--no-python", *shipped(survey, "launcher.host.standin", bare=True)),
+        *("--no-python", *shipped(survey, "launcher.host.programs.standin", bare=True)),
     )
-    # These are variables and not options, so that a torch that is too old for one ignores it.
-    own = {
-        # A store that the agents share with the ranks keeps the last group's keys, and a newcomer never learns of it.
-        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
-        # The supervisor ends the ranks itself, so all that torchrun would add to a SIGTERM is a traceback.
-        "PET_SIGNALS_TO_HANDLE": "SIGINT",
-        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(math.ceil(run.policy.stop_grace) + KILL_MARGIN),
-        "OMP_NUM_THREADS": "1",  # only spares the log a banner: ranks get their own environment
-        "PYTHONSAFEPATH": "1",  # the project's modules must not stand in for torchrun's
-    }
     # A rendezvous that has been closed cannot be used again, so each attempt has its own.
-    return ProcessPlan("torchrun", argv, {**env, **own}, "torchrun", {"PET_RDZV_ID": f"{run.job}-{run.run}-"})
+    per_attempt = {"PET_RDZV_ID": f"{run.job}-{run.run}-"}
+    return ProcessPlan("torchrun", argv, {**env, **for_torchrun(run.policy)}, "torchrun", per_attempt)
 
 
 def service(port: int, survey: Survey, link: Link, etcd: str | None, run_dir: str) -> ProcessPlan:
     """Neither kind has authentication, so it listens on the cluster's address only."""
-    where = Master(_own_address(survey, link), port)
+    where = Endpoint(_own_address(survey, link), port)
     if etcd is None:
         argv = shipped(survey, "launcher.host.programs.store", where.address, str(port))
     else:
@@ -77,7 +69,7 @@ def service(port: int, survey: Survey, link: Link, etcd: str | None, run_dir: st
         argv = (
             *shipped(survey, "launcher.host.programs.etcd", f"{run_dir}/etcd", etcd, bare=True),
             *("--name=ddpctl", "--enable-v2=true", "--logger=zap", "--log-level=error"),
-            *(f"--listen-client-urls=http://{where}", f"--advertise-client-urls=http://{Master(link.address, port)}"),
+            *(f"--listen-client-urls=http://{where}", f"--advertise-client-urls=http://{Endpoint(link.address, port)}"),
             *(f"--listen-peer-urls={peers}", f"--initial-advertise-peer-urls={peers}"),
             f"--initial-cluster=ddpctl={peers}",
         )
@@ -93,7 +85,8 @@ def settings_for_a_newcomer(live: Plan) -> Torchrun:
     options = dict(word.split("=", 1) for word in process_of(live.host, "torchrun").argv if word.startswith("--rdzv-"))
     conf = dict(pair.split("=", 1) for pair in options["--rdzv-conf"].split(","))
     conf.pop("is_host", None)
-    return Torchrun(options["--rdzv-backend"], options["--rdzv-endpoint"], live.run.policy.min_hosts, conf)
+    backend = cast(Rendezvous, options["--rdzv-backend"])
+    return Torchrun(backend, options["--rdzv-endpoint"], live.run.policy.min_hosts, conf)
 
 
 def _own_address(survey: Survey, link: Link) -> str:

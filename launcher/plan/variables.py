@@ -8,7 +8,8 @@ from launcher.config.model import Host
 from launcher.contract.facts import Survey
 from launcher.contract.plan import RunPlan
 from launcher.plan.network import Link
-from launcher.plan.roles import stated_gpus
+from launcher.plan.roles import NEEDS_GPU, needs_gpu, stated_gpus
+from launcher.serve.options import HOST_NAME, LINK_ADDRESS, LINK_PORT
 
 INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 RING_FILE, RDMA_FILE = "mlx-hosts.json", "mlx-rdma.json"
@@ -19,8 +20,13 @@ def for_host(host: Host, survey: Survey, link: Link | None) -> dict[str, str]:
     env = {"PYTHONUNBUFFERED": "1"}
     if link:
         env.update(for_interface(link.interface))
+        if address := gloo_address(survey, link):
+            env["DDPCTL_GLOO_ADDRESS"] = f"{address} {link.interface}"  # read by host/hook/_ddpctl/gloo.py
+        if needs_gpu(host, survey.gpus):
+            env[NEEDS_GPU] = "1"
     if host.devices is not None:
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, host.devices))
+        no_gpu = "-1" if survey.identity.family == "windows" else ""  # Windows takes an empty variable for none
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, host.devices)) or no_gpu
         env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # so that the numbers are nvidia-smi's
     if _has_only_a_cpu(host, survey):
         # Without this, Accelerate forms no group on CPUs, and each rank silently trains a model of its own.
@@ -37,6 +43,21 @@ def for_interface(name: str) -> dict[str, str]:
     return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}
 
 
+def gloo_address(survey: Survey, link: Link) -> str | None:
+    """The address that Gloo must be made to listen on, or None where the interface's name leads it there."""
+    own = [ip for each in survey.interfaces if each.name == link.interface for ip, _ in each.addresses]
+    usable = [ip for ip in own if not ip.startswith("fe80:")]
+    if survey.identity.family == "linux":  # where Gloo passes over link-local addresses
+        return link.address if link.address in usable[1:] else None
+    # An address that is not the host's own is forwarded to it, and cannot be bound.
+    return link.address if link.address in own else min(usable, key=lambda ip: ":" in ip, default=None)
+
+
+def for_stage(host: str, link: Link, port: int) -> dict[str, str]:
+    """Tells a stage of the server where it listens."""
+    return {HOST_NAME: host, LINK_ADDRESS: link.address, LINK_PORT: str(port)}
+
+
 def _has_only_a_cpu(host: Host, survey: Survey) -> bool:
     if (stated := stated_gpus(host)) is not None:
         return stated == 0
@@ -49,38 +70,6 @@ def _has_only_a_cpu(host: Host, survey: Survey) -> bool:
 def left_unset(host: Host) -> tuple[str, ...]:
     unwanted = tuple(name for name in INTERFACE_VARIABLES if host.env.get(name) == "")
     return ("TORCHELASTIC_USE_AGENT_STORE", "MLX_HOSTFILE", "MLX_IBV_DEVICES", *unwanted)
-
-
-def defaults(procs: int) -> dict[str, str]:
-    """`procs` counts the ranks on the machine, which would otherwise each take all of its cores."""
-    env = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "PYTHONFAULTHANDLER": "1"}
-    return {**env, "OMP_NUM_THREADS": "1"} if procs > 1 else env
-
-
-def for_rank(
-    run: RunPlan, rank: int, local_rank: int, group_rank: int, local_size: int, run_dir: str
-) -> dict[str, str]:
-    """What torchrun gives a worker."""
-    world = sum(run.procs.values())
-    numbers = {
-        "RANK": rank,
-        "LOCAL_RANK": local_rank,
-        "GROUP_RANK": group_rank,
-        "ROLE_RANK": rank,
-        "WORLD_SIZE": world,
-        "LOCAL_WORLD_SIZE": local_size,
-        "GROUP_WORLD_SIZE": sum(map(bool, run.procs.values())),
-        "ROLE_WORLD_SIZE": world,
-        "MASTER_PORT": run.master.port,
-        "TORCHELASTIC_MAX_RESTARTS": run.policy.max_restarts,
-    }
-    return {
-        **{name: str(number) for name, number in numbers.items()},
-        "MASTER_ADDR": run.master.address,
-        "ROLE_NAME": "default",
-        "TORCHELASTIC_RUN_ID": run.run,
-        "TORCHELASTIC_ERROR_FILE": f"{run_dir}/error-{rank}.json",
-    }
 
 
 def mlx_files(

@@ -8,6 +8,10 @@ from pathlib import Path
 from launcher.config.model import Sync
 from launcher.contract.errors import ConfigError, Finding
 
+# pathspec lets a pattern match everything below a folder that it names. git judges each level by itself, and `!folder`
+# does not bring back the ignored files in it. So paths and patterns both get a last part that no file name can have.
+_FILE, _FOLDER, _EITHER = "\0file", "\0folder", "\0*"
+
 
 class Patterns:
     """One list of gitignore patterns. Paths are relative to where it stands, and a folder's ends with a slash."""
@@ -20,10 +24,12 @@ class Patterns:
             if line.strip() and not line.startswith("#"):
                 self._add(line, setting)
         # Most paths match nothing, and one search says so.
-        self._any = re.compile("|".join(f"(?:{rule.pattern})" for rule, _ in self._rules) or "(?!)")
+        self._any = re.compile("|".join(f"(?:{rule.pattern})" for rule, _ in self._rules) or "(?!)", re.DOTALL)
 
     def verdict(self, path: str) -> bool | None:
         """True if the last pattern to match names it, False if that one is negated, None if none does."""
+        if not self._below:
+            path = path + _FOLDER if path.endswith("/") else f"{path}/{_FILE}"
         if not self._any.search(path):
             return None
         return next(named for rule, named in reversed(self._rules) if rule.search(path))
@@ -33,15 +39,29 @@ class Patterns:
 
         try:
             regex, named = GitIgnoreSpecPattern.pattern_to_regex(line)
+            if regex and not self._below:
+                regex, named = GitIgnoreSpecPattern.pattern_to_regex(_exact(line))
             if regex and named is not None:
-                # pathspec marks the slash after which a folder's contents would match as well.
-                ending = "/" if self._below else "/$"
-                inside = "." if regex.endswith("/") else ""  # `a/**` names what is in a, and not a itself
-                self._rules.append((re.compile(regex.replace("(?P<ps_d>/)", ending) + inside, re.DOTALL), named))
+                unnamed = re.sub(r"\(\?P<\w+>", "(?:", regex)  # a joined expression cannot repeat a group's name
+                self._rules.append((re.compile(unnamed, re.DOTALL), named))
         except (ValueError, re.error):
             if setting:  # git passes over a bad line of its own files
                 message = f"[sync] {setting}: {line!r} is not a valid pattern"
                 raise ConfigError(Finding(message, "write it as in .gitignore")) from None
+
+
+def _exact(line: str) -> str:
+    """Rewrites a pattern to end with a marker, so that it names a path and not the paths below it."""
+    negation, pattern = ("!", line[1:]) if line.startswith("!") else ("", line)
+    if not pattern.endswith("\\ "):
+        pattern = pattern.rstrip()
+    marker = _FOLDER if pattern.endswith("/") else _EITHER
+    pattern = pattern.removesuffix("/")
+    if "/" not in pattern:
+        pattern = f"**/{pattern}"
+    if pattern.endswith("/**"):  # names what is in a folder, and not the folder itself
+        pattern += "/*"
+    return f"{negation}{pattern}/{marker}"
 
 
 @dataclass(frozen=True)
@@ -52,7 +72,7 @@ class Ignores:
 
     @classmethod
     def above(cls, project: Path) -> "Ignores":
-        """Those of the repository that the project is part of."""
+        """Reads the ignore files of the repository that the project is part of."""
         folders = [project, *project.parents]
         top = next((folder for folder in folders if (folder / ".git").exists()), None)
         if top is None:
@@ -77,10 +97,13 @@ class Ignores:
         return False
 
 
-class Settings:
+class SyncPatterns:
+    """The `exclude` and `include` of `[sync]`."""
+
     def __init__(self, sync: Sync) -> None:
         self.exclude = Patterns(sync.exclude, setting="exclude")
         self.include = Patterns(sync.include, below=True, setting="include")
+        self.shared = sync.shared
         self._stems = [_stem(pattern) for pattern in sync.include if not pattern.startswith("!")]
 
     def may_include_from(self, folder: str) -> bool:

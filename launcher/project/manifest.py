@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from launcher.config.model import Sync
+from launcher.config.model import Config, Sync
+from launcher.contract.errors import Refused
+from launcher.contract.sharing import is_under
 from launcher.contract.sync import LINK, content_hash, plain_mode
 from launcher.project import cache
 from launcher.project.files import File, scan, unreadable
@@ -20,6 +22,7 @@ class Manifest:
     project: Path
     files: dict[str, File]
     signatures: dict[str, str]
+    settings: Sync
 
     @cached_property
     def _text(self) -> bytes:
@@ -32,6 +35,13 @@ class Manifest:
     @cached_property
     def packed(self) -> bytes:
         return zlib.compress(self._text, 1)
+
+    def has_changed(self, name: str) -> bool:
+        """Whether a file is no longer as the scan found it."""
+        try:
+            return stamp(os.stat(self.project / name)) != stamp(self.files[name].status)
+        except OSError:
+            return True
 
     def has(self, name: str) -> bool:
         """Whether a file or folder of this name arrives on the hosts, perhaps through a link."""
@@ -65,7 +75,7 @@ def take_manifest(project: Path, sync: Sync) -> Manifest:
                 after[name] = known
     if after != before:
         cache.store("hashes", str(project), after)
-    return Manifest(project, {file.name: file for file in files if file.name in signatures}, signatures)
+    return Manifest(project, {file.name: file for file in files if file.name in signatures}, signatures, sync)
 
 
 def _hash(path: str) -> str | None:
@@ -75,3 +85,17 @@ def _hash(path: str) -> str | None:
         return None
     except OSError as error:
         raise unreadable(error) from None
+
+
+def left_out(config: Config, path: str) -> bool:
+    """Whether the project has this path, and a sync does not carry it."""
+    if os.path.isabs(path) or ".." in Path(path).parts or not os.path.exists(config.project / path):
+        return False
+    if is_under(path, config.sync.shared):  # `include` would not bring it back
+        return False
+    if path.endswith("/") and not any((config.project / path).glob("*.py")):  # as with the folder that wandb writes
+        return False
+    try:
+        return not take_manifest(config.project, config.sync).has(path)
+    except Refused:
+        return False

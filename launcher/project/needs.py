@@ -15,7 +15,7 @@ MAX_FILES = 50
 
 
 def needs_of(program: Program, project: Path) -> tuple[str, ...] | None:
-    """None if the program cannot be read here. An import under `try` or `if` is not a need."""
+    """Finds the frameworks that a program imports outside `try` and `if`, or None if it cannot be read here."""
     if program.script:
         roots, pending = [(project / program.script).parent, project], [project / program.script]
     else:

@@ -5,14 +5,13 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 
-from launcher.contract.sync import UNKNOWN
+from launcher.contract.sync import UNKNOWN, Piece
 from launcher.project.files import unreadable
 from launcher.project.manifest import Manifest
 
 BATCH = 2**19
 KEPT = 48  # batches; a host that falls further behind has its own read again
 
-Piece = tuple[str, str, int, bool]  # a file's name and signature, the piece's size, and whether it is the last
 Batch = tuple[list[Piece], bytes]
 
 
@@ -29,7 +28,7 @@ class Batches:
             yield batch
 
     def _cut(self, names: Sequence[str]) -> Iterator[tuple[tuple[str, int], ...]]:
-        """Each batch's files and offsets, by the sizes that the scan found."""
+        """Yields each batch's files and offsets, by the sizes that the scan found."""
         places, filled = [], 0
         for name in names:
             _, scanned, link = self._manifest.files[name]
@@ -51,7 +50,7 @@ class Batches:
         _, scanned, link = self._manifest.files[name]
         signature = self._manifest.signatures[name]
         if link is not None:
-            return (name, signature, 0, True), b""
+            return Piece(name, signature, 0, True), b""
         try:
             with open(f"{self._manifest.project}/{name}", "rb", buffering=0) as file:
                 if offset:
@@ -65,4 +64,4 @@ class Batches:
             raise unreadable(error) from None
         if (status.st_size, status.st_mtime_ns) != (scanned.st_size, scanned.st_mtime_ns):
             signature = signature[:3] + UNKNOWN
-        return (name, signature, len(block), offset + BATCH >= scanned.st_size), block
+        return Piece(name, signature, len(block), offset + BATCH >= scanned.st_size), block

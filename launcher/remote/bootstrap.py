@@ -9,15 +9,21 @@ loader. The loader prints a marker line; anything before it is noise from the us
     windows    this `sh` is an emulation, so start again with PowerShell
 """
 
+from typing import Literal
+
+BootWord = Literal["have", "need", "nopython", "windows"]
 MARKER = b"DDPCTL-BOOT "
 PYTHON_FLAGS = ("-I", "-S", "-X", "utf8")
 
 # Run with the bundle's hash as its argument. It has no single quote, so that a shell can hold it in a pair of them.
 # The bundle is unpacked, not imported as a zip, so that Python can cache its byte code.
+# On Linux a child unpacks it, because a supervisor that is forked from this process would keep the memory for that.
+# Imports leave little garbage, so the collector is off until the agent's `main` has done them.
 LOADER = """\
-import os, sys
+import gc, os, sys
 if sys.version_info < (3, 9):
     sys.exit(97)
+gc.disable()
 state = os.path.abspath(os.environ.get("DDPCTL_HOME") or os.path.join(os.path.expanduser("~"), ".ddpctl"))
 library = os.path.join(state, "lib", sys.argv[1])
 have = os.path.exists(os.path.join(library, "run.py"))
@@ -27,21 +33,31 @@ def take(size):
     while len(data) < size:
         data += os.read(0, size - len(data)) or os._exit(0)
     return data
+def unpack():
+    import io, shutil, zipfile
+    bundle = zipfile.ZipFile(io.BytesIO(take(int.from_bytes(take(8), "big"))))
+    os.makedirs(state, 0o700, exist_ok=True)
+    draft = library + "." + os.urandom(4).hex()
+    try:
+        bundle.extractall(draft)
+        os.rename(draft, library)
+    except OSError:
+        shutil.rmtree(draft, ignore_errors=True)
+        if not os.path.exists(os.path.join(library, "run.py")):
+            raise
 try:
-    if not have:
-        import io, shutil, zipfile
-        bundle = zipfile.ZipFile(io.BytesIO(take(int.from_bytes(take(8), "big"))))
-        os.makedirs(state, 0o700, exist_ok=True)
-        draft = library + "." + os.urandom(4).hex()
-        try:
-            bundle.extractall(draft)
-            os.rename(draft, library)
-        except OSError:
-            shutil.rmtree(draft, ignore_errors=True)
-            if not os.path.exists(os.path.join(library, "run.py")):
-                raise
+    if not have and sys.platform == "linux":
+        child = os.fork()
+        if child == 0:
+            unpack()
+            os._exit(0)
+        os.waitpid(child, 0)
+        if not os.path.exists(os.path.join(library, "run.py")):
+            os._exit(0)
+    elif not have:
+        unpack()
     sys.path.insert(0, library)
-    from launcher.host.agent import main
+    from launcher.host.agent.main import main
 except Exception as error:
     os.write(2, ("cannot set up " + library + ": " + str(error) + "\\n").encode("utf-8", "replace"))
     os._exit(0)
@@ -76,6 +92,6 @@ exit 0
 
 
 def shell_script(digest: str, python: str | None) -> bytes:
-    """`python` is the user's text, so it travels as octal escapes that the shell cannot read as code."""
+    """Makes the script for `sh`. `python` is the user's text, so it travels as octal escapes and is never code."""
     given = "".join(f"\\{byte:03o}" for byte in (python or "python3").encode("utf-8", "surrogateescape"))
     return _SCRIPT.format(given=given, flags=" ".join(PYTHON_FLAGS), loader=LOADER, digest=digest).encode()

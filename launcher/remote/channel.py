@@ -7,22 +7,12 @@ class Channel(Protocol):
     """Reads and writes block without a limit; `close`, from any thread, ends them at once."""
 
     def read(self) -> bytes:
-        """The next bytes of the command's stdout, or b"" once it or the connection has ended."""
+        """Returns the next bytes of the command's stdout, or b"" once it or the connection has ended."""
 
     def write(self, data: bytes) -> None:
         """Send all of `data` to the command's stdin, or raise OSError."""
 
     def error_text(self) -> str:
-        """The end of the command's stderr so far."""
+        """Returns the end of the command's stderr so far."""
 
     def close(self) -> None: ...
-
-
-class Prompter(Protocol):
-    """A person at a terminal. Callers ask one question at a time."""
-
-    def secret(self, question: str) -> str: ...
-
-    def confirm(self, question: str) -> bool: ...
-
-    def tell(self, text: str) -> None: ...

@@ -1,29 +1,53 @@
 """All of a job's hosts, worked on in parallel."""
 
+import contextlib
+import logging
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from launcher.config.model import Host
-from launcher.contract.errors import DdpctlError, Finding, Refused, Unreachable, merge_errors
+from launcher.contract.errors import ConfigError, DdpctlError, Finding, Refused, Unreachable, merge_errors
+from launcher.contract.orders import CUT_SLACK
+from launcher.contract.prompter import Prompter
 from launcher.remote import bootstrap, bundle
 from launcher.remote.agent import Agent
-from launcher.remote.channel import Channel, Prompter
+from launcher.remote.bootstrap import BootWord
+from launcher.remote.channel import Channel
 
 if TYPE_CHECKING:
     from launcher.remote.ssh import Dialer
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 PING_EVERY = 5.0
 _WATCH_EVERY = 0.25
 
 
+class Spawner(Protocol):
+    """A way to hosts other than SSH, which knows each one's Python."""
+
+    def start_python(self, host: Host, arguments: Sequence[str]) -> Channel: ...
+
+    def explain(self, host: Host, said: str) -> Finding:
+        """Says why Python did not start, from the last line of the channel's stderr."""
+
+
 class Fleet:
     """Connects to a host when it is first needed, and again after a connection is lost."""
 
-    def __init__(self, hosts: Iterable[Host], prompter: Prompter | None = None) -> None:
+    def __init__(
+        self,
+        hosts: Iterable[Host],
+        prompter: Prompter | None = None,
+        secrets: Sequence[str] = (),
+        spawner: Spawner | None = None,
+    ) -> None:
+        self._secrets = secrets  # values to hide in the debug log
+        self._spawner = spawner
         self.hosts = tuple(hosts)
         self._prompter = prompter
         self._dialer: Dialer | None = None
@@ -33,10 +57,15 @@ class Fleet:
         self._working: list[threading.Thread] = []
         self._lock = threading.Lock()
         self._closed = threading.Event()
+        self._stall = 0.0
         threading.Thread(target=self._watch, daemon=True).start()
         threading.Thread(target=self._ping, daemon=True).start()
 
     def agent(self, host: Host) -> Agent:
+        if self._closed.is_set():
+            raise ConfigError(
+                Finding("this Cluster has been closed", "use it inside its `with` block, or make another")
+            )
         with self._connecting.setdefault(host.name, threading.Lock()):
             if error := self._failed_early.pop(host.name, None):
                 raise error
@@ -64,7 +93,7 @@ class Fleet:
     def attempt(
         self, work: Callable[[Host, Agent], T], hosts: Iterable[Host] | None = None
     ) -> dict[str, T | DdpctlError]:
-        """Each host's result or error, in the hosts' order."""
+        """Does the work on all hosts at once. Returns each host's result or error, in the hosts' order."""
         chosen = self.hosts if hosts is None else tuple(hosts)
         results: dict[str, T | DdpctlError] = {}
         crashes: list[BaseException] = []
@@ -93,6 +122,21 @@ class Fleet:
             raise merge_errors(errors)
         return {name: result for name, result in results.items() if not isinstance(result, DdpctlError)}
 
+    @contextlib.contextmanager
+    def outlasting_stalls(self, seconds: float) -> Iterator[None]:
+        """Lets a host be silent for this long in the block, whose work would be costly to begin again."""
+        before = self._stall
+        self._set_stall(seconds + CUT_SLACK)
+        try:
+            yield
+        finally:
+            self._set_stall(before)
+
+    def _set_stall(self, seconds: float) -> None:
+        self._stall = seconds
+        for agent in list(self._agents.values()):
+            agent.stall = seconds
+
     def settle(self) -> None:
         """Wait for work that an interrupt left running."""
         _join(self._working)
@@ -113,26 +157,31 @@ class Fleet:
             self._dialer.close()
 
     def _connect(self, host: Host) -> Agent:
-        if host.local:
+        loader = [*bootstrap.PYTHON_FLAGS, "-c", bootstrap.LOADER, bundle.digest()]
+        if self._spawner:
+            agent, word = self._boot(host, self._spawner.start_python(host, loader), b"")
+        elif host.local:
             from launcher.remote.process import ProcessChannel
 
-            argv = [sys.executable, *bootstrap.PYTHON_FLAGS, "-c", bootstrap.LOADER, bundle.digest()]
-            agent, word = self._boot(host, ProcessChannel(argv), b"")
+            log.debug("%s: starting a local agent with %s", host.name, sys.executable)
+            agent, word = self._boot(host, ProcessChannel([sys.executable, *loader]), b"")
         else:
             agent, word = self._boot(host, self._open(host, "sh"), bootstrap.shell_script(bundle.digest(), host.python))
-            if word in ("", "windows"):
+            if word in (None, "windows"):
                 agent, word = self._boot_windows(host, agent, word)
         if word in ("have", "need"):
             return agent
-        said = agent.error_text() or agent.noise.decode("utf-8", "replace").strip().rpartition("\n")[2]
+        said = agent.error_text() or " ".join(agent.noise.decode("utf-8", "replace").strip().splitlines()[-3:])
         agent.close()
+        if self._spawner:
+            raise Unreachable(self._spawner.explain(host, said))
         if word == "nopython":
             remedy = "install one with apt, brew or winget, or set `python` to its path"
             raise Refused(Finding("there is no Python 3.9 or later", remedy, (host.name,)))
         remedy = f"check that `ssh {host.ssh} sh -c true` works"
         raise Unreachable(Finding(f"the login ended at once{said and f': {said}'}", remedy, (host.name,)))
 
-    def _boot_windows(self, host: Host, first: Agent, first_word: str) -> tuple[Agent, str]:
+    def _boot_windows(self, host: Host, first: Agent, first_word: BootWord | None) -> tuple[Agent, BootWord | None]:
         from launcher.remote import powershell
 
         first.close()
@@ -142,10 +191,11 @@ class Fleet:
         if word or first_word:
             return agent, word
         agent.close()
-        return first, ""
+        return first, None
 
-    def _boot(self, host: Host, channel: Channel, script: bytes) -> tuple[Agent, str]:
-        agent = self._agents[host.name] = Agent(host.name, channel)
+    def _boot(self, host: Host, channel: Channel, script: bytes) -> tuple[Agent, BootWord | None]:
+        agent = self._agents[host.name] = Agent(host.name, channel, self._secrets)
+        agent.stall = self._stall
         if self._closed.is_set():
             agent.close()
         return agent, agent.boot(script)
@@ -167,7 +217,7 @@ class Fleet:
             now = time.monotonic()
             for agent in list(self._agents.values()):
                 if now - last > 4 * _WATCH_EVERY:
-                    agent.excuse(now - last)
+                    agent.extend_deadline(now - last)
                 agent.expire(now)
             last = now
 

@@ -1,4 +1,4 @@
-"""The Windows twin of `bootstrap`: `COMMAND` stands for `sh`, and `script` for its script. The markers are the same.
+"""The bootstrap for Windows: `COMMAND` stands for `sh`, and `script` for its script. The markers are the same.
 
 The command holds only letters, digits and base64, so cmd.exe, PowerShell and Git's bash all read it alike. The script
 comes on stdin, which keeps the command fixed and far below the 8191 characters that cmd.exe allows.
@@ -87,7 +87,7 @@ exit 0
 
 
 def script(digest: str, python: str | None) -> bytes:
-    """`python` is the user's text, so like every value it travels as base64 that PowerShell cannot read as code."""
+    """Makes the script for PowerShell. `python` is the user's text, so every value travels as base64, never as code."""
     values = {
         "given": python or "",
         "marker": MARKER.decode(),

@@ -8,6 +8,7 @@ from collections.abc import Collection
 
 from launcher.contract.checkpoint import Checkpoint, layer_part
 from launcher.contract.errors import Finding, Refused
+from launcher.serve.weights.recipe import CONVERTED, packings
 
 # Attention is the only thing in these that looks across tokens, so all sequences of a step can run as one.
 TORCH_BATCHED = frozenset(
@@ -20,6 +21,8 @@ TORCH_BATCHED = frozenset(
 TORCH = TORCH_BATCHED | frozenset(
     "bloom falcon lfm2 qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_next stablelm".split()  # noqa: SIM905
 )
+# Their layers are Llama's, but for biases, a sliding window, and norms on the queries and keys.
+TORCH_FUSED = frozenset({"llama", "mistral", "qwen2", "qwen3"})
 MLX_BATCHED = frozenset(
     """
     cohere cohere2 deepseek_v3 ernie4_5 gemma3 gemma3_text glm4 granite granitemoe llama mistral mixtral olmo2 olmo3
@@ -27,18 +30,23 @@ MLX_BATCHED = frozenset(
     """.split()  # noqa: SIM905
 )
 MLX = MLX_BATCHED | {"gemma2"}
+# Some of their layers keep a state in place of keys and values, so their caches stay outside the pool.
+MLX_RECURRENT = frozenset({"qwen3_5", "qwen3_5_moe", "qwen3_next"})
 # mlx-lm ignores the other models' sliding windows, which is right only for texts that fit into one window.
 MLX_WINDOWED = frozenset({"cohere2", "gemma3", "gemma3_text", "olmo3"})
+# Their large matrices are transposed or stacked, so `quantize` and the packed modules do not fit them.
+TORCH_UNPACKED = frozenset({"gpt2", "gpt_oss", "granitemoe", "qwen3_5_moe", "qwen3_5_moe_text"})
+# When mlx-lm converts the other types, it changes their tensors in ways that transformers does not know.
+MLX_NAMES_KEPT = MLX - MLX_RECURRENT - TORCH_UNPACKED - {"deepseek_v3"}
 
 SPLITTABLE = {"torch": TORCH, "mlx": MLX}
+_MLX_METHODS = ("awq", "compressed-tensors", "gptq", "mxfp4", "mxfp8")
+_CHOOSE = "choose an MLX, AWQ or GPTQ model, or the original with `quantize`"
 
 
 def check_supported(checkpoint: Checkpoint, engines: Collection[str]) -> None:
     kind = checkpoint.architecture
-    if "torch" in engines and checkpoint.setting("quantization"):
-        raise Refused(Finding("the model is quantised for MLX", 'set engine = "mlx" for every host'))
-    if "torch" in engines and checkpoint.setting("quantization_config"):
-        raise Refused(Finding("the torch engine does not load quantised models", "choose the unquantised model"))
+    _check_quantisation(checkpoint, engines)
     for engine in sorted(engines):
         if kind not in SPLITTABLE[engine]:
             others = [f'set engine = "{other}", or ' for other, kinds in SPLITTABLE.items() if kind in kinds]
@@ -49,6 +57,29 @@ def check_supported(checkpoint: Checkpoint, engines: Collection[str]) -> None:
         raise Refused(Finding("the model's config.json and its weights do not describe the same layers"))
     if len(set(engines)) > 1 and _rope_type(checkpoint) == "longrope":
         raise Refused(Finding("torch and MLX encode this model's positions differently", "use one engine on all hosts"))
+
+
+def _check_quantisation(checkpoint: Checkpoint, engines: Collection[str]) -> None:
+    kind, settings, ours = checkpoint.architecture, checkpoint.setting("quantization"), checkpoint.setting(CONVERTED)
+    if "torch" not in engines:
+        method = None if settings else (checkpoint.setting("quantization_config") or {}).get("quant_method")
+        if method and method not in _MLX_METHODS and (kind, method) != ("deepseek_v3", "fp8"):
+            raise Refused(Finding(f"the mlx engine does not load models that are quantised with {method}", _CHOOSE))
+        return
+    if settings:
+        kinds = {tensor.dtype for tensor in checkpoint.tensors if tensor.name.endswith(".scales")}
+        if "U8" in kinds or any(packing.bits not in (4, 8) for packing in packings(checkpoint).values()):
+            problem = "the torch engine loads MLX's models only with 4 or 8 bits in the affine mode"
+            raise Refused(Finding(problem, 'set engine = "mlx" for every host, or choose another model'))
+        if kind in TORCH_UNPACKED:
+            problem = f"the torch engine does not load a quantised {kind} model"
+            raise Refused(Finding(problem, "serve the unquantised model, without `quantize`"))
+        if kind not in MLX_NAMES_KEPT and not ours:
+            problem = f"the torch engine does not load a {kind} model that MLX has converted"
+            raise Refused(Finding(problem, 'set engine = "mlx" for every host, or `quantize` the original model'))
+    elif other := checkpoint.setting("quantization_config"):
+        problem = f"the torch engine does not load models that are quantised with {other.get('quant_method')}"
+        raise Refused(Finding(problem, _CHOOSE))
 
 
 def longest_context(checkpoint: Checkpoint, engines: Collection[str]) -> int:

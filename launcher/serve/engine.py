@@ -1,43 +1,52 @@
-"""Rank 0's loop: it owns the scheduler, runs the first stage, and hears from everyone through one queue."""
+"""Rank 0's loop: it owns the scheduler, runs the first stage, and takes all its events from one queue."""
 
 import queue
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
-from launcher.serve.ring import Ring, StageLost
-from launcher.serve.scheduler import Output, Request, Scheduler
+from launcher.serve.limits import Limits
+from launcher.serve.link import Link, StageLost
+from launcher.serve.request import GenerationRequest, Output, Sampling, StageReport
+from launcher.serve.scheduler import Scheduler
 from launcher.serve.stage import Stage
-from launcher.serve.step import Report, Row, Sampling, Step
+from launcher.serve.step import Abilities, Admission, Row, Step
+
+StageMaker = Callable[[Callable[[Step], None]], Stage]  # from the function that sends a notice
 
 
 class _Cancel(NamedTuple):
     request: int
 
 
+_Event = GenerationRequest | _Cancel | Step | StageLost
+
+
 class Engine:
-    """`run` takes one thread; the other methods and the attributes are for any thread."""
+    """Runs the scheduler and the first stage. `run` blocks one thread, and any thread may use the other members."""
 
-    def __init__(self, scheduler: Scheduler, stage: Stage, ring: Ring | None) -> None:
-        self.scheduler = scheduler
-        self.reports: list[Report] = []
+    def __init__(
+        self,
+        make_stage: StageMaker,
+        link: Link | None,
+        choose_limits: Callable[[list[Abilities]], Limits],
+        end_tokens: frozenset[int],
+    ) -> None:
+        """Sets up every stage's pool, and warms up, so that a server that cannot answer never looks healthy."""
+        self.reports: list[StageReport] = []
         self.steps = 0
-        self._stage = stage
-        self._inbox: queue.SimpleQueue[Request | _Cancel | Step | StageLost] = queue.SimpleQueue()
-        self._forward = ring.send if ring else self._inbox.put
-        if ring:
-            ring.listen(self._inbox.put)
+        self._inbox: queue.SimpleQueue[_Event] = queue.SimpleQueue()
+        self._forward: Callable[[Step], None] = link.send if link else self._inbox.put
+        self._stage = make_stage(self._forward)
+        if link:
+            link.listen(self._inbox.put)
+        self.limits = choose_limits(self._round_trip(Step([], abilities=[])).abilities or [])
+        self.scheduler = Scheduler(self.limits, end_tokens)
+        self._round_trip(Step([], layout=self.limits.layout))
+        self._round_trip(Step([Row(0, 0, [0, 0], 1, [0])], admit=[Admission(0, Sampling(1, 0.9), 2, [])]))
+        self._round_trip(Step([Row(0, 2, [0], 1, [0])]))
+        self.reports = self._round_trip(Step([], release=[0])).reports
 
-    def warm_up(self) -> None:
-        """Sends a prompt and a token all the way round, so that a server that cannot answer never looks healthy."""
-        for step in (Step([Row(0, 0, [0, 0], Sampling())]), Step([Row(0, 2, [0], Sampling())]), Step([], release=[0])):
-            self._forward(self._stage.run(step))
-            returned = self._inbox.get()
-            if isinstance(returned, StageLost):
-                raise returned
-            assert isinstance(returned, Step)
-            self.reports = returned.reports
-
-    def submit(self, request: Request) -> None:
+    def submit(self, request: GenerationRequest) -> None:
         self._inbox.put(request)
 
     def cancel(self, request: int) -> None:
@@ -45,35 +54,48 @@ class Engine:
 
     def run(self, deliver: Callable[[list[Output]], None]) -> NoReturn:
         while True:
-            step = self.scheduler.next_step() if self._inbox.empty() else None
-            if step:
-                self._forward(self._stage.run(step))
-                continue
-            # Never a bare get(): on Windows it would not notice a signal.
-            try:
-                self._handle(self._inbox.get(timeout=1), deliver)
-            except queue.Empty:
-                continue
+            self.advance(deliver)
 
-    def _handle(self, event: Request | _Cancel | Step | StageLost, deliver: Callable[[list[Output]], None]) -> None:
+    def advance(self, deliver: Callable[[list[Output]], None]) -> None:
+        """Starts a step or handles an event."""
+        step = self.scheduler.next_step() if self._inbox.empty() else None
+        if step:
+            return self._forward(self._stage.run(step))
+        # Never a bare get(): on Windows it would not notice a signal.
+        try:
+            self._handle(self._inbox.get(timeout=1), deliver)
+        except queue.Empty:
+            return
+
+    def _round_trip(self, step: Step) -> Step:
+        self._forward(self._stage.run(step))
+        returned = self._inbox.get()
+        if isinstance(returned, StageLost):
+            raise returned
+        assert isinstance(returned, Step)
+        return returned
+
+    def _handle(self, event: _Event, deliver: Callable[[list[Output]], None]) -> None:
         if isinstance(event, StageLost):
             raise event
-        if isinstance(event, Request):
+        if isinstance(event, GenerationRequest):
             self.scheduler.add(event)
         elif isinstance(event, _Cancel):
             self.scheduler.cancel(event.request)
         else:
-            self.reports = event.reports
-            self.steps += 1
+            if event.notice is None:
+                self.reports = event.reports
+                self.steps += 1
             deliver(self.scheduler.complete(event))
 
 
-def relay(stage: Stage, ring: Ring) -> NoReturn:
-    """The loop of every other rank."""
+def relay(make_stage: StageMaker, link: Link) -> NoReturn:
+    """Runs a stage on every rank but the first: receives a step, computes it and sends it on."""
     inbox: queue.SimpleQueue[Step | StageLost] = queue.SimpleQueue()
-    ring.listen(inbox.put)
+    stage = make_stage(link.send)
+    link.listen(inbox.put)
     while True:
         event = inbox.get()
         if isinstance(event, StageLost):
             raise event
-        ring.send(stage.run(event))
+        link.send(stage.run(event))

@@ -1,25 +1,39 @@
 """One program for every rank: load this stage's layers, join the others, and serve."""
 
+import functools
 import logging
 import os
 import signal
 import socket
 import sys
+import threading
 import traceback
+from collections.abc import Callable
+from dataclasses import replace
 from typing import NoReturn
 
 from launcher.contract.checkpoint import Checkpoint, read_checkpoint
 from launcher.contract.errors import DdpctlError, Finding, Refused
-from launcher.serve import ring as links
 from launcher.serve.adapters import load_adapter
 from launcher.serve.architectures import check_supported, longest_context
-from launcher.serve.engine import Engine, relay
-from launcher.serve.options import Options, check_exposure, parse_options
-from launcher.serve.ring import Ring, StageLost
-from launcher.serve.scheduler import Scheduler
+from launcher.serve.download import download
+from launcher.serve.engine import Engine, StageMaker, relay
+from launcher.serve.grammar import Grammars
+from launcher.serve.limits import choose_limits
+from launcher.serve.link import Link, StageLost
+from launcher.serve.options import HOST_NAME, ServerOptions, check_exposure, parse_options
+from launcher.serve.request import StageReport
+from launcher.serve.sampler import Sampler
 from launcher.serve.stage import Stage
+from launcher.serve.step import Step
+from launcher.serve.weights.lora import read_lora
+from launcher.serve.weights.recipe import Recipe, converted
 
 log = logging.getLogger(__name__)
+
+# llguidance follows a schema's references by recursion, with 4 kB a level, and an overflow ends the process. The
+# largest schema that the API takes has 10,000 levels.
+_THREAD_STACK = 64 * 2**20
 
 
 class _Signalled(BaseException):
@@ -28,6 +42,7 @@ class _Signalled(BaseException):
 
 def main() -> NoReturn:
     options = parse_options()
+    threading.stack_size(_THREAD_STACK)
     logging.basicConfig(format="%(message)s", stream=sys.stdout)
     logging.getLogger("launcher").setLevel(logging.INFO)
     code = 1
@@ -46,10 +61,10 @@ def main() -> NoReturn:
         traceback.print_exc()
     sys.stdout.flush()
     sys.stderr.flush()
-    os._exit(code)  # a normal exit aborts while a thread still waits inside Gloo
+    os._exit(code)  # a normal exit would wait for threads and for unsent messages
 
 
-def _run(options: Options, rank: int, stages: int) -> NoReturn:
+def _run(options: ServerOptions, rank: int, stages: int) -> NoReturn:
     key = os.environ.get(options.api_key_env, "").strip() or None
     listener = None
     if rank == 0:
@@ -57,54 +72,61 @@ def _run(options: Options, rank: int, stages: int) -> NoReturn:
 
         check_exposure(options.listen, options.api_key_env, key)
         listener = bind(options.listen, options.port)
-    if stages > 1:
-        links.join()
+    link = Link(os.environ, options.timeout) if stages > 1 else None
+    if options.source == "hub":
+        options = replace(options, model=download(options.model), name=options.name or options.model)
     checkpoint = _read(options.model)
-    check_supported(checkpoint, [options.engine])
+    recipe = Recipe(options.quantize, read_lora(options.adapter) if options.adapter else None)
+    check_supported(converted(checkpoint, recipe), [options.engine])
     split = options.ranges(checkpoint.layers, stages)
     layers = split[rank]
+    if recipe.changes(checkpoint):
+        from launcher.serve.weights.convert import convert
+
+        folder = str(convert(options.model, checkpoint, recipe, layers, lambda done, total: None))
+        options, checkpoint = replace(options, model=folder, name=options.name or options.model), _read(folder)
     dtype = checkpoint.dtype if options.dtype == "auto" else options.dtype
     adapter = load_adapter(options.engine, options.model, checkpoint, layers, dtype, options.device)
     described = f"layers {layers.start}-{layers.stop - 1} of {checkpoint.layers}"
     log.info("stage %d: %s, %s on %s, %s", rank, described, options.engine, adapter.device, dtype)
-    stage = Stage(adapter, last=rank == stages - 1)
+    host = os.environ.get(HOST_NAME) or socket.gethostname()
+    report = StageReport(host, options.engine, adapter.device, layers.start, layers.stop - 1)
+
+    def stage(notify: Callable[[Step], None]) -> Stage:
+        last = rank == stages - 1
+        return Stage(adapter, report, Sampler(Grammars(options.model, checkpoint), notify) if last else None)
+
+    if link:
+        link.join()
     if listener is None:
-        relay(stage, Ring(options.timeout))
-    _coordinate(options, checkpoint, split, stage, listener, key)
+        assert link
+        relay(stage, link)
+    _coordinate(options, checkpoint, split, stage, link, listener, key)
 
 
 def _coordinate(
-    options: Options,
+    options: ServerOptions,
     checkpoint: Checkpoint,
     split: list[range],
-    stage: Stage,
+    stage: StageMaker,
+    link: Link | None,
     listener: socket.socket,
     key: str | None,
 ) -> NoReturn:
-    from launcher.serve.api.app import Api
-    from launcher.serve.api.desk import Desk
-    from launcher.serve.api.metrics import Metrics
-    from launcher.serve.api.parameters import Model
+    from launcher.serve.api.model import Model
     from launcher.serve.api.server import HttpServer
     from launcher.serve.text import end_tokens, load_tokenizer
 
     tokenizer = load_tokenizer(options.model)
-    limits = (longest_context(checkpoint, [options.engine]), options.max_context, options.cache_tokens)
-    context = min(limit for limit in limits if limit)
-    scheduler = Scheduler(
-        stages=len(split),
-        max_batch=options.max_batch,
-        cache_tokens=options.cache_tokens or context * options.max_batch,
-        end_tokens=end_tokens(options.model, checkpoint, tokenizer),
-    )
-    engine = Engine(scheduler, stage, Ring(options.timeout) if len(split) > 1 else None)
-    engine.warm_up()
-    model = Model(options.name or options.model, tokenizer, context, checkpoint.setting("vocab_size") or len(tokenizer))
-    desk = Desk(engine, options.max_batch + options.max_queue)
-    server = HttpServer(Api(model, desk, Metrics(engine, split), key), desk, listener)
+    limits = functools.partial(choose_limits, options, longest_context(checkpoint, [options.engine]))
+    engine = Engine(stage, link, limits, end_tokens(options.model, checkpoint, tokenizer))
+    context = engine.limits.layout.context
+    vocabulary = checkpoint.setting("vocab_size") or len(tokenizer)
+    model = Model(options.name or options.model, tokenizer, context, vocabulary, alias=options.alias)
+    server = HttpServer(model, engine, options, listener, key)
     address = f"[{options.listen}]" if ":" in options.listen else options.listen
     log.info("serving %s at http://%s:%d/v1, with a context of %d tokens", model.name, address, options.port, context)
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in (signal.SIGTERM, signal.SIGINT, getattr(signal, "SIGBREAK", signal.SIGINT)):  # a stop on Windows
         signal.signal(number, _leave)
     reason = "the server is stopping"
     try:

@@ -5,20 +5,28 @@ import ipaddress
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from typing import Literal, get_args
 
+from launcher.contract.checkpoint import Dtype, EngineName, Quantize, Speculation
 from launcher.contract.errors import ConfigError, Finding
 
-DTYPES = ("auto", "float32", "bfloat16", "float16")
+LINK_KEY = "DDPCTL_LINK_KEY"  # the run's secret, which the stages share
+LINK_ADDRESS, LINK_PORT = "DDPCTL_LINK_ADDRESS", "DDPCTL_LINK_PORT"  # where the stage before dials this one
+HOST_NAME = "DDPCTL_STAGE_HOST"
 
 
 @dataclass(frozen=True)
-class Options:
+class ServerOptions:
     model: str
+    source: Literal["folder", "hub"] = "folder"
     name: str | None = None
     split: str | None = None
-    engine: str = "torch"
+    engine: EngineName = "torch"
     device: str = "auto"
-    dtype: str = "auto"
+    dtype: Dtype = "auto"
+    quantize: Quantize | None = None
+    adapter: str | None = None
+    speculation: Speculation = "ngram"
     listen: str = "127.0.0.1"
     port: int = 8100
     api_key_env: str = "DDPCTL_API_KEY"
@@ -27,13 +35,15 @@ class Options:
     max_batch: int = 32
     max_queue: int = 256
     timeout: float = 60.0
+    alias: str | None = None
+    cors: str = ""
 
     def arguments(self) -> tuple[str, ...]:
         given = ((field.name, getattr(self, field.name), field.default) for field in fields(self))
         return tuple(f"--{name.replace('_', '-')}={value}" for name, value, default in given if value != default)
 
     def ranges(self, layers: int, stages: int) -> list[range]:
-        even = [layers // stages + (stage < layers % stages) for stage in range(stages)]
+        even = [even_share(layers, stages, stage) for stage in range(stages)]
         counts = [int(count) if count.isdigit() else 0 for count in self.split.split(",")] if self.split else even
         if len(counts) != stages or sum(counts) != layers or min(counts) < 1:
             raise ConfigError(
@@ -42,7 +52,13 @@ class Options:
         return [range(end - count, end) for count, end in zip(counts, itertools.accumulate(counts), strict=True)]
 
 
-def parse_options(arguments: Sequence[str] | None = None) -> Options:
+def even_share(layers: int, stages: int, stage: int) -> int:
+    """Returns a stage's number of layers in an even split. The first stages take the remainder."""
+    share, remainder = divmod(layers, stages)
+    return share + 1 if stage < remainder else share
+
+
+def parse_options(arguments: Sequence[str] | None = None) -> ServerOptions:
     parser = argparse.ArgumentParser(
         "python -m launcher.serve",
         description="One stage of a language model. Start one per rank, with the variables that torchrun sets.",
@@ -50,11 +66,15 @@ def parse_options(arguments: Sequence[str] | None = None) -> Options:
     )
     add = parser.add_argument
     add("--model", required=True, metavar="FOLDER")
+    add("--source", choices=("folder", "hub"), help="with hub, --model is a name there, and is downloaded")
     add("--name", help="what the API calls the model (default: as --model)")
     add("--split", metavar="N,N...", help="how many layers each rank runs (default: even)")
-    add("--engine", choices=("torch", "mlx"))
-    add("--device", help="for torch: cpu, mps, cuda:N (default: the best there is)")
-    add("--dtype", choices=DTYPES)
+    add("--engine", choices=get_args(EngineName))
+    add("--device", help="cpu; for torch mps, cuda or cuda:N; for MLX gpu (default: the best there is)")
+    add("--dtype", choices=get_args(Dtype))
+    add("--quantize", choices=get_args(Quantize))
+    add("--adapter", metavar="FOLDER", help="a PEFT LoRA to merge into the model")
+    add("--speculation", choices=get_args(Speculation))
     add("--listen", metavar="ADDRESS")
     add("--port", type=int)
     add("--api-key-env", metavar="NAME", help="the variable that holds the API key")
@@ -63,7 +83,9 @@ def parse_options(arguments: Sequence[str] | None = None) -> Options:
     add("--max-batch", type=_positive, help="requests answered at once")
     add("--max-queue", type=int, help="further requests that may wait")
     add("--timeout", type=float, metavar="SECONDS", help="the silence after which a stage counts as lost")
-    return Options(**vars(parser.parse_args(arguments)))
+    add("--alias", help="another name that requests may give for the model")
+    add("--cors", metavar="ORIGIN,...", help="the origins whose pages may call the API")
+    return ServerOptions(**vars(parser.parse_args(arguments)))
 
 
 def check_exposure(listen: str, key_variable: str, key: str | None) -> None:
@@ -74,6 +96,11 @@ def check_exposure(listen: str, key_variable: str, key: str | None) -> None:
     if not loopback and not key:
         remedy = f"set {key_variable} in your environment, or remove `listen` and use `ddpctl forward`"
         raise ConfigError(Finding(f"listening on {listen} needs an API key", remedy))
+
+
+def as_browsers_write(origin: str) -> str:
+    origin = origin.lower().rstrip("/")
+    return origin.removesuffix({"http": ":80", "https": ":443"}.get(origin.partition(":")[0], ""))
 
 
 def _positive(text: str) -> int:

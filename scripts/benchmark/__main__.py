@@ -2,7 +2,7 @@
 
     python -m scripts.benchmark [--rounds N] [PART ...]
 
-Needs root, the dev extra, and Debian's pdsh, openmpi-bin and rsync.
+Needs root, the dev extra, and Debian's pdsh, openmpi-bin, parallel and rsync.
 """
 
 import argparse
@@ -11,7 +11,7 @@ import os
 import shutil
 import sys
 
-from scripts.benchmark import launching, overhead, transfer
+from scripts.benchmark import bridge, copying, gguf, launching, overhead, queueing, transfer
 from tests.support import lab
 
 PARTS = {
@@ -20,10 +20,17 @@ PARTS = {
     "scale": launching.growth,
     "logs": transfer.log_lines,
     "sync": transfer.sync,
+    "push": copying.push,
+    "share": copying.background,
     "supervisor": overhead.supervisor,
     "help": overhead.help_text,
     "status": overhead.status,
     "delay": launching.slow_link,
+    "bridge": bridge.beside_gloo,
+    "gguf": gguf.beside_llama_cpp,
+    "handover": queueing.handover,
+    "sweep": queueing.sweep,
+    "waiting": queueing.waiting,
 }
 
 
@@ -34,14 +41,14 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"there is no part {', '.join(unknown)}")
-    if not lab.available() or not all(map(shutil.which, ("pdsh", "mpirun", "rsync"))):
-        sys.exit("error: run as root, after: apt install openssh-server iproute2 pdsh openmpi-bin rsync")
+    if not lab.available() or not all(map(shutil.which, ("pdsh", "mpirun", "parallel", "rsync"))):
+        sys.exit("error: run as root, after: apt install openssh-server iproute2 pdsh openmpi-bin parallel rsync")
     # As on a user's machine: an install compiles the package, and a shell does not set these.
     compileall.compile_dir(lab.CHECKOUT / "launcher", quiet=1)
     for name in ("PYTHONDONTWRITEBYTECODE", "PYTHONUNBUFFERED"):
         os.environ.pop(name, None)
     print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f} at the start, medians of {options.rounds}\n")
-    print("| Work | ddpctl | Compared with | Ratio | Target | Met |\n|---|---|---|---|---|---|")
+    print("| Work | ddpctl | Compared with | Ratio |\n|---|---|---|---|")
     for name in options.parts or PARTS:
         for row in PARTS[name](options.rounds):
             print(f"| {' | '.join(row)} |", flush=True)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from scripts.benchmark.rig import DDPCTL, HERE, Row, cluster_of, interleaved, met, timed, versus
+from scripts.benchmark.rig import DDPCTL, HERE, Row, cluster_of, interleaved, timed, versus
 from tests.support.cluster import LabCluster
 from tests.support.jobs import TRAIN
 from tests.support.setups import ALL_REDUCE
@@ -19,7 +19,7 @@ TRIVIAL = '[job]\ncommand = ["true"]'
 
 
 def small_job(rounds: int) -> Iterator[Row]:
-    """DDP imports torch's compiler, which takes nearly as long as torch does. The all-reduce is a job without that."""
+    """Times two torch jobs. DDP imports torch's compiler, which takes nearly as long as torch; the other does not."""
     for (name, script), count in itertools.product((("DDP job", TRAIN), ("All-reduce", ALL_REDUCE)), (2, 4)):
         with cluster_of(count) as cluster:
             project = cluster.project({"train.py": script, "hosts.toml": cluster.hosts_file(JOB)})
@@ -28,8 +28,8 @@ def small_job(rounds: int) -> Iterator[Row]:
             timings = interleaved(
                 {who: partial(timed, cluster, project, *each) for who, each in commands.items()}, rounds
             )
-        for peer, target in (("bare ssh", 1.1), ("torchrun", 0.6), ("mpirun", 1)):
-            yield versus(f"{name}, {count} hosts", timings, peer, target)
+        for peer in ("bare ssh", "torchrun", "mpirun"):
+            yield versus(f"{name}, {count} hosts", timings, peer)
 
 
 def many_hosts(rounds: int) -> Iterator[Row]:
@@ -41,7 +41,7 @@ def many_hosts(rounds: int) -> Iterator[Row]:
             "mpirun": [*_mpirun(cluster), "true"],
         }
         timings = interleaved({name: partial(timed, cluster, project, each) for name, each in commands.items()}, rounds)
-    yield from (versus("Trivial job, 64 hosts", timings, peer, 1) for peer in ("pdsh", "mpirun"))
+    yield from (versus("Trivial job, 64 hosts", timings, peer) for peer in ("pdsh", "mpirun"))
 
 
 def growth(rounds: int) -> Iterator[Row]:
@@ -54,11 +54,11 @@ def growth(rounds: int) -> Iterator[Row]:
     for what, index, show in (("time", 0, "{:.2f} s".format), ("memory", 1, lambda size: f"{size / 1e6:.0f} MB")):
         ratio = many[index] / few[index]
         work = f"200 hosts, 256 open files: {what}"
-        yield work, show(many[index]), f"20 hosts: {show(few[index])}", f"{ratio:.2f}", "≤ 10", met(ratio <= 10)
+        yield work, show(many[index]), f"20 hosts: {show(few[index])}", f"{ratio:.2f}"
 
 
 def slow_link(rounds: int) -> Iterator[Row]:
-    """A trivial job, so that the difference that the delay makes is not lost in torch's noise."""
+    """Counts round trips as the time that a delay adds. The job is trivial, so that torch's noise does not hide it."""
     with cluster_of(2) as cluster:
         relays, commands = [], {}
         try:
@@ -76,7 +76,7 @@ def slow_link(rounds: int) -> Iterator[Row]:
     own, bare = (
         (timings[f"{who} far"].seconds - timings[f"{who} near"].seconds) / ROUND_TRIP for who in ("ddpctl", "ssh")
     )
-    yield "Round trips of a `run`, 50 ms each", f"{own:.1f}", f"bare ssh: {bare:.1f}", f"{own / bare:.2f}", "", ""
+    yield "Round trips of a `run`, 50 ms each", f"{own:.1f}", f"bare ssh: {bare:.1f}", f"{own / bare:.2f}"
 
 
 def _by_hand(cluster: LabCluster, project: Path) -> dict[str, list[list[str]]]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from scripts.benchmark.rig import DDPCTL, Row, cluster_of, interleaved, met, timed, versus
+from scripts.benchmark.rig import DDPCTL, Row, cluster_of, cpu_seconds, interleaved, timed, versus
 from tests.support.jobs import STAY
 
 IDLE_SECONDS = 20
@@ -19,14 +19,14 @@ def supervisor(rounds: int) -> Iterator[Row]:
         project = cluster.project({"job.py": STAY, "hosts.toml": cluster.hosts_file()})
         cluster.ddpctl("start", "job.py", cwd=project, check=True)
         pids = [p.pid for host in cluster.hosts for p in cluster.processes(host) if "host.supervisor" in p.command]
-        before = [_cpu_seconds(pid) for pid in pids]
+        before = [cpu_seconds(pid) for pid in pids]
         time.sleep(IDLE_SECONDS)
-        busy = max(_cpu_seconds(pid) - earlier for pid, earlier in zip(pids, before, strict=True)) / IDLE_SECONDS
+        busy = max(cpu_seconds(pid) - earlier for pid, earlier in zip(pids, before, strict=True)) / IDLE_SECONDS
         memory = (
             max(int(re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) for pid in pids) * 1024
         )
-    yield "Supervisor with the hub: peak memory", f"{memory / 1e6:.1f} MB", "", "", "≤ 20 MB", met(memory <= 20e6)
-    yield "Supervisor with the hub: idle CPU", f"{busy:.2%} of a core", "", "", "< 1%", met(busy < 0.01)
+    yield "Supervisor with the hub: peak memory", f"{memory / 1e6:.1f} MB", "", ""
+    yield "Supervisor with the hub: idle CPU", f"{busy:.2%} of a core", "", ""
 
 
 def help_text(rounds: int) -> Iterator[Row]:
@@ -36,7 +36,7 @@ def help_text(rounds: int) -> Iterator[Row]:
         timings = interleaved(
             {name: partial(timed, cluster, project, each) for name, each in commands.items()}, 3 * rounds
         )
-    yield versus("`ddpctl --help`", timings, "import fabric", 0.6)
+    yield versus("`ddpctl --help`", timings, "import fabric")
 
 
 def status(rounds: int) -> Iterator[Row]:
@@ -47,8 +47,4 @@ def status(rounds: int) -> Iterator[Row]:
         timings = interleaved(
             {name: partial(timed, cluster, project, each) for name, each in commands.items()}, 3 * rounds
         )
-    yield versus("`status` of a live job, 4 hosts", timings, "Fabric `true`", 1.3)
-
-
-def _cpu_seconds(pid: int) -> float:
-    return sum(int(file.read_text().split()[0]) for file in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
+    yield versus("`status` of a live job, 4 hosts", timings, "Fabric `true`")

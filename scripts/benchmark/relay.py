@@ -1,4 +1,4 @@
-"""Relays loopback ports to hosts' sshd with a delay: relay.py ROUND_TRIP PORT=ADDRESS..."""
+"""Relays loopback ports with a delay, by default to sshd: relay.py ROUND_TRIP [ADDRESS:]PORT=ADDRESS[:PORT]..."""
 
 import asyncio
 import contextlib
@@ -30,13 +30,15 @@ async def carry(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> Non
 
 async def accept(address: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     await asyncio.sleep(ROUND_TRIP)  # TCP's own handshake
-    far_reader, far_writer = await asyncio.open_connection(address, 22)
+    host, _, port = address.partition(":")
+    far_reader, far_writer = await asyncio.open_connection(host, int(port or 22))
     await asyncio.gather(carry(reader, far_writer), carry(far_reader, writer))
 
 
 async def main() -> None:
-    for port, address in (word.split("=") for word in sys.argv[2:]):
-        await asyncio.start_server(functools.partial(accept, address), "127.0.0.1", int(port))
+    for near, far in (word.split("=") for word in sys.argv[2:]):
+        host, _, port = near.rpartition(":")
+        await asyncio.start_server(functools.partial(accept, far), host or "127.0.0.1", int(port))
     print("ready", flush=True)
     await asyncio.Event().wait()
 

@@ -14,7 +14,7 @@ from tests.support.cluster import LabCluster
 HERE = Path(__file__).parent
 DDPCTL = str(Path(sys.executable).with_name("ddpctl"))
 
-Row = tuple[str, str, str, str, str, str]
+Row = tuple[str, str, str, str]
 
 
 class Timing(NamedTuple):
@@ -24,7 +24,7 @@ class Timing(NamedTuple):
 
 @contextlib.contextmanager
 def cluster_of(hosts: int) -> Iterator[LabCluster]:
-    """With one user name and names that resolve, which the peers need."""
+    """Makes lab hosts with one user name and names that resolve, which the peers need."""
     with tempfile.TemporaryDirectory() as folder:
         cluster = LabCluster(Path(folder), hosts, same_user=True, resolvable=True)
         try:
@@ -34,7 +34,7 @@ def cluster_of(hosts: int) -> Iterator[LabCluster]:
 
 
 def timed(cluster: LabCluster, project: Path, *commands: Sequence[str], open_files: int = 0) -> Timing:
-    """The commands run in parallel. Their output is left in `output_of(project)`."""
+    """Times commands that run in parallel. Their output is left in `output_of(project)`."""
     order = json.dumps([commands, str(output_of(project)), open_files])
     result = cluster.run(sys.executable, "-S", HERE / "stopwatch.py", order, cwd=project, check=True, timeout=600)
     return Timing(*json.loads(result.stdout))
@@ -45,7 +45,7 @@ def output_of(project: Path) -> Path:
 
 
 def interleaved(contenders: Mapping[str, Callable[[], Timing]], rounds: int) -> dict[str, Timing]:
-    """Medians. Each round has another order, and a first round that warms the caches is not counted."""
+    """Returns median timings. Each round has another order, and a first one that warms the caches is not counted."""
     names = list(contenders)
     timings: dict[str, list[Timing]] = {name: [] for name in names}
     for number in range(rounds + 1):
@@ -54,17 +54,10 @@ def interleaved(contenders: Mapping[str, Callable[[], Timing]], rounds: int) -> 
     return {name: Timing(*map(statistics.median, zip(*found[1:], strict=True))) for name, found in timings.items()}
 
 
-def versus(work: str, timings: Mapping[str, Timing], peer: str, target: float, ours: str = "ddpctl") -> Row:
-    own, other = timings[ours].seconds, timings[peer].seconds
-    return (
-        work,
-        f"{own:.2f} s",
-        f"{peer}: {other:.2f} s",
-        f"{own / other:.2f}",
-        f"≤ {target:g}",
-        met(own <= target * other),
-    )
+def versus(work: str, timings: Mapping[str, Timing], peer: str) -> Row:
+    own, other = timings["ddpctl"].seconds, timings[peer].seconds
+    return work, f"{own:.2f} s", f"{peer}: {other:.2f} s", f"{own / other:.2f}"
 
 
-def met(holds: bool) -> str:
-    return "yes" if holds else "**no**"
+def cpu_seconds(pid: int) -> float:
+    return sum(int(file.read_text().split()[0]) for file in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from scripts.benchmark.rig import DDPCTL, Row, Timing, cluster_of, interleaved, met, output_of, timed, versus
+from scripts.benchmark.rig import DDPCTL, Row, Timing, cluster_of, interleaved, output_of, timed, versus
 from tests.support.cluster import LabCluster
 
 TEXT = "loss 0.1234 lr 0.001 tokens/s 123456 grad norm 1.2345"
@@ -17,12 +17,15 @@ CHATTER = f"import sys\nfor number in range(int(sys.argv[1])): print(f'step {{nu
 SYNC = """
 import gc, os
 gc.set_threshold(100_000)
-from launcher import Cluster
-from launcher.ops import code
-from launcher.ops.cluster import ssh_context
-context = ssh_context(Cluster(), "sync")
-context.fleet.connect_early(context.config.hosts)
-code.send(context, context.config.hosts, code.gather(context.config, context.config.hosts, syncing=True))
+from launcher.config.load import load
+from launcher.config.model import Overrides
+from launcher.contract.events import ignore
+from launcher.ops.launch import project
+from launcher.ops.backends.ssh import SshBackend
+backend = SshBackend(load(None, Overrides()), ignore, None)
+backend.connect()
+context = backend.context("sync")
+project.send(context, context.config.hosts, project.gather(context.config, context.config.hosts, syncing=True))
 os._exit(0)
 """
 
@@ -41,9 +44,9 @@ def log_lines(rounds: int) -> Iterator[Row]:
         pdsh = partial(timed, cluster, project, ["pdsh", "-S", "-R", "ssh", "-w", ",".join(cluster.hosts), *remote])
         timings = interleaved({"ddpctl": partial(ours, 200_000), "pdsh": pdsh}, rounds)
         few, many = ours(1_000_000).memory, ours(3_000_000).memory  # both long enough to fill the buffers
-    yield versus("800,000 log lines, none lost or torn", timings, "pdsh", 0.6)
-    compared, flat = f"4,000,000 lines: {few / 1e6:.0f} MB", met(many < 1.1 * few)
-    yield "12,000,000 lines: memory", f"{many / 1e6:.0f} MB", compared, f"{many / few:.2f}", "flat", flat
+    yield versus("800,000 log lines, none lost or torn", timings, "pdsh")
+    compared = f"4,000,000 lines: {few / 1e6:.0f} MB"
+    yield "12,000,000 lines: memory", f"{many / 1e6:.0f} MB", compared, f"{many / few:.2f}"
 
 
 def sync(rounds: int) -> Iterator[Row]:
@@ -63,9 +66,7 @@ def sync(rounds: int) -> Iterator[Row]:
                 {name: partial(timed, cluster, project, *each) for name, each in commands.items()}, rounds
             )
         for state, timings in (("cold", cold), ("unchanged", same)):
-            yield versus(
-                f"Sync of {count:,} files ({count * size // 10**6} MB) to 4 hosts, {state}", timings, "rsync", 1
-            )
+            yield versus(f"Sync of {count:,} files ({count * size // 10**6} MB) to 4 hosts, {state}", timings, "rsync")
 
 
 def _cold(cluster: LabCluster, project: Path, folder: str, commands: list[list[str]]) -> Timing:

@@ -1,1 +1,1 @@
-"""A seeded fault campaign on namespace hosts. See docs/failures.md."""
+"""A seeded fault campaign on namespace hosts. See docs/testing.md."""

@@ -12,8 +12,14 @@ import traceback
 from tests.support.waiting import wait_until
 
 _PRELOADED = (
-    *("launcher.cli.main", "launcher.cli.outcome", "launcher.ops.cluster", "launcher.ops.ssh", "launcher.ops.launch"),
-    *("launcher.ops.watch", "launcher.remote.ssh", "launcher.remote.ssh.library", "fabric"),
+    *(
+        "launcher.cli.main",
+        "launcher.cli.outcome",
+        "launcher.ops.cluster",
+        "launcher.ops.backends.ssh",
+        "launcher.ops.launch.start",
+    ),
+    *("launcher.ops.runs.watch", "launcher.remote.ssh", "launcher.remote.ssh.library", "fabric"),
 )
 
 
@@ -89,6 +95,8 @@ def _execute(args, project, base):
     sys.argv = ["ddpctl", *args]
     try:
         _report() if args == ["report"] else main()
+    except SystemExit:
+        raise
     except BaseException:
         traceback.print_exc()
         os._exit(1)

@@ -18,7 +18,7 @@ class Result(NamedTuple):
     problem: str | None
 
 
-def play_all(scenarios, labs, folder):
+def play_all(scenarios, labs, folder, kind=Trial):
     """Yields each trial's result as it comes."""
     waiting, results, numbers = queue.SimpleQueue(), queue.SimpleQueue(), itertools.count()
     for scenario in [*scenarios, *[None] * labs]:
@@ -30,7 +30,7 @@ def play_all(scenarios, labs, folder):
             began, trial, problem = time.monotonic(), None, None
             try:
                 rig = rig or Rig(folder / f"lab{next(numbers)}")
-                trial = Trial(rig, scenario)
+                trial = kind(rig, scenario)
                 trial.play()
             except Exception:
                 problem = traceback.format_exc() + (_evidence(trial.stage) if trial else "")
@@ -59,4 +59,6 @@ def _evidence(stage):
                 f"--- node{host}, run {journal.parent.name}",
                 *(x[:400] for x in journal.read_text().splitlines()),
             ]
+        for record in stage.lab.home(host).glob(f"ddpctl/{stage.name}/.ddpctl/shared/*/files.json"):
+            parts += [f"--- node{host}, its shared files", record.read_text()]
     return "\n".join(parts)

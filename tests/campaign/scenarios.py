@@ -45,25 +45,27 @@ class Scenario:
     gloo: bool
     recovers: bool  # a restart is left for a rank's fault; a full disk is freed
     ends_well: bool  # a job that outlives its fault succeeds; else a rank raises
+    bridge: bool = False  # the hub, and with `gloo` the collectives, go through it
 
     def __str__(self):
         target = f"rank {self.rank}" if self.fault in RANK_FAULTS else f"node{self.host}"
-        return f"seed {self.seed}: {self.fault} at {self.moment}, {target} of {self.procs}{', Gloo' * self.gloo}"
+        carriers = ", Gloo" * self.gloo + ", bridged" * self.bridge
+        return f"seed {self.seed}: {self.fault} at {self.moment}, {target} of {self.procs}{carriers}"
 
     def host_of(self, rank):
         return [f"node{number}" for number, count in enumerate(self.procs, 1) for _ in range(count)][rank]
 
 
-def scenario(seed):
+def scenario(seed, bridge=False):
     """Consecutive seeds go through every pair of fault and moment."""
     rng = random.Random(seed)
     fault, moment = PAIRS[seed % len(PAIRS)]
     procs = rng.choice([(1, 1, 1), (1, 1, 1), (2, 1, 1), (1, 1, 2)])
     host = {"hub-killed": 1, "supervisor-killed": rng.choice([2, 3])}.get(fault, rng.choice([1, 2, 3]))
     # A silent import of torch would itself count as a hang.
-    gloo = rng.random() < GLOO_SHARE and moment in ("start-up", "running") and fault != "hang"
+    gloo = (rng.random() < GLOO_SHARE or bridge) and moment in ("start-up", "running") and fault != "hang"
     delay, length = rng.random(), rng.random()
     recovers, ends_well = rng.random() < 0.3, rng.random() < 0.5
     return Scenario(
-        seed, fault, moment, procs, host, rng.randrange(sum(procs)), delay, length, gloo, recovers, ends_well
+        seed, fault, moment, procs, host, rng.randrange(sum(procs)), delay, length, gloo, recovers, ends_well, bridge
     )

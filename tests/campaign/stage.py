@@ -31,7 +31,7 @@ class Rig:
 
 
 class Stage:
-    def __init__(self, rig, name, procs, settings, job_settings, data_size=0):
+    def __init__(self, rig, name, procs, settings, job_settings, data_size=0, job=JOB):
         self.cluster, self.lab, self.name, self.world = rig.cluster, rig.cluster.lab, name, sum(procs)
         self._controller, self.commands = rig.controller, []
         self.cues = rig.cues / name
@@ -42,7 +42,7 @@ class Stage:
         text = "".join(f"[hosts.node{number}]\nprocs = {count}\n" for number, count in enumerate(procs, 1))
         text += f'[defaults]\npython = "{self.cluster.python}"\n'
         text += f'[job]\nscript = "job.py"\nargs = ["{self.cues}"]\nsecrets = ["CAMPAIGN_SECRET"]\n{settings}'
-        self.project = self.cluster.project({"job.py": JOB.read_bytes(), "data.bin": data, "hosts.toml": text}, name)
+        self.project = self.cluster.project({"job.py": job.read_bytes(), "data.bin": data, "hosts.toml": text}, name)
 
     def ddpctl(self, *args):
         base = self.project.parent / f"{len(self.commands)}-{args[0]}"
@@ -81,7 +81,7 @@ class Stage:
 
     def supervisors(self, *hosts):
         every = [process for host in hosts or (1, 2, 3) for process in self.cluster.processes(host)]
-        return [process for process in every if "launcher.host.supervisor" in process.command]
+        return [process for process in every if "launcher.host.supervisor.main" in process.command]
 
     def path_on(self, host, path):
         """A path from the host's home, through the host's own mounts."""

@@ -2,12 +2,13 @@
 
 import pytest
 
+from tests.campaign import resuming
 from tests.campaign.invariants import check_log
 from tests.campaign.runner import play_all
 from tests.campaign.scenarios import FAULTS, PAIRS, scenario
 from tests.support import lab
 from tests.support.cluster import NAMESPACES
-from tests.support.needs import need
+from tests.support.needs import need, need_root
 
 MOMENTS = {
     "long-cut": "running",
@@ -31,10 +32,24 @@ MOMENTS = {
 
 
 @pytest.mark.timeout(600)
-def test_the_invariants_hold_under_every_kind_of_fault(tmp_path):
+@pytest.mark.parametrize(
+    "bridge", [pytest.param(False, id="native"), pytest.param(True, id="bridge", marks=pytest.mark.long)]
+)
+def test_the_invariants_hold_under_every_kind_of_fault(tmp_path, bridge):
+    need_root()
     need(lab.available(), NAMESPACES)
     assert MOMENTS.keys() == FAULTS.keys()
-    results = list(play_all([scenario(PAIRS.index(pair)) for pair in MOMENTS.items()], 4, tmp_path))
+    results = list(play_all([scenario(PAIRS.index(pair), bridge) for pair in MOMENTS.items()], 4, tmp_path))
+    problems = [f"{result.scenario}\n{result.problem}" for result in results if result.problem]
+    assert not problems, "\n".join(problems)
+
+
+def test_a_job_resumes_from_its_newest_whole_checkpoint_after_a_fault_at_each_moment(tmp_path):
+    need_root()
+    need(lab.available(), NAMESPACES)
+    cases = [("rank-killed", "save", "shards"), ("replaced", "copy", "numbered-shards"), ("reboot", "restart", "file")]
+    scenarios = [resuming.scenario(resuming.CASES.index(case)) for case in cases]
+    results = play_all(scenarios, 3, tmp_path, resuming.Trial)
     problems = [f"{result.scenario}\n{result.problem}" for result in results if result.problem]
     assert not problems, "\n".join(problems)
 

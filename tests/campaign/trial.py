@@ -31,7 +31,10 @@ class Trial:
         # Only a trial that waits for the timeout has a short one, which a starved machine might trip by itself.
         waits = s.fault in ("long-cut", "reboot") or (s.moment == "launch" and s.fault.endswith("killed"))
         self.peer_timeout = 4 if waits else 8 if s.fault == "short-cut" else 60
-        settings = f"peer_timeout = {self.peer_timeout}\nstop_grace = 2\nmax_restarts = {self.attempt + self.spare}\n"
+        # The bridge's streams recover at TCP's pace, which can take as long again as the cut did.
+        limit = self.peer_timeout * (3 if s.bridge and s.fault == "short-cut" else 1)
+        settings = 'collectives = "bridge"\n' * s.bridge
+        settings += f"peer_timeout = {limit}\nstop_grace = 2\nmax_restarts = {self.attempt + self.spare}\n"
         settings += f'hang_after = 4\non_hang = "{"restart" if self.spare else "stop"}"\n' * (s.fault == "hang")
         settings += '[logs]\nmax_size = "40kB"\n' * (s.fault == "log-cap")
         job = {

@@ -29,7 +29,7 @@ def test_help_lists_every_verb_and_loads_nothing_heavy():
     result = run([sys.executable, "-X", "importtime", "-m", "launcher", "--help"], text=True, cwd=CHECKOUT, check=True)
 
     assert re.findall(r"^  (\w+)  ", result.stdout, re.MULTILINE) == list(VERBS)
-    assert not re.search(r"\| +(rich|paramiko|fabric|torch|launcher\.ops)\b", result.stderr)
+    assert not re.search(r"\| +(logging|rich|paramiko|fabric|torch|launcher\.ops)\b", result.stderr)
 
 
 @pytest.mark.parametrize("verb", VERBS)
@@ -76,3 +76,36 @@ def test_bash_completes_verbs_and_options(tmp_path, line, offers):
     """
 
     assert run([need_program("bash"), "-c", script], text=True, cwd=CHECKOUT).stdout.split() == offers
+
+
+def exit_of(verb_body):
+    """Run the real `main` with a verb that consists of these statements."""
+    code = (
+        "import atexit, tempfile, threading, click\n"
+        "from launcher.cli import main\n"
+        "from launcher.cli.verbs import stop\n"
+        f"def verb(): {verb_body}\n"
+        "stop.command = click.command('stop')(verb)\n"
+        "main.main()"
+    )
+    return run([sys.executable, "-c", code, "stop"], text=True, cwd=CHECKOUT)
+
+
+def test_exit_handlers_run_and_the_exit_code_is_kept(tmp_path):
+    result = exit_of(
+        f"main.kept = tempfile.TemporaryDirectory(dir={str(tmp_path)!r}); "
+        "atexit.register(print, 'restored', flush=True); return 7"
+    )
+
+    assert (result.returncode, result.stdout, list(tmp_path.iterdir())) == (7, "restored\n", [])
+
+
+def test_a_blocked_thread_does_not_prevent_the_exit():
+    assert exit_of("threading.Thread(target=threading.Event().wait).start(); raise KeyboardInterrupt").returncode == 130
+
+
+@pytest.mark.parametrize("words", [("run", "--json", "--nope"), ("--json", "stauts"), ("logs", "--rank=x", "--json")])
+def test_bad_usage_is_json_too(words):
+    result = cli(*words)
+
+    assert result.returncode == 2 and result.json()["ok"] is False and result.json()["findings"][0]["message"]

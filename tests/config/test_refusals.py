@@ -87,7 +87,7 @@ def test_every_problem_is_reported_at_once_with_its_line(refused):
         (HOSTS + KUBE, 2, "both hosts and [kubernetes]"),
         (KUBE + "[job]\nrequirements = 'r.txt'", 4, "requirements does not apply on Kubernetes"),
         (KUBE + "[defaults]\ndevices = [0]", 4, "devices does not apply on Kubernetes"),
-        (KUBE + "[serve]\nmodel = 'm'", 3, "[serve] does not apply on Kubernetes"),
+        (KUBE + "[logs]\nkeep_runs = 3", 3, "[logs] does not apply on Kubernetes"),
         (KUBE + "[torchrun]\nmin_hosts = 1", 4, "min_hosts does not apply on Kubernetes"),
         (KUBE + "shm = 64", 3, "a size such as"),
         (KUBE + "volumes = [{ emptyDir = {} }]", 3, "mountPath"),
@@ -131,3 +131,19 @@ def test_a_bad_option_is_not_blamed_on_the_file(refused, flags, said):
 
 def test_a_secret_written_in_place_of_its_name_is_not_repeated(refused):
     assert "hunter2" not in refused(HOSTS + "[job]\nsecrets = ['HF_TOKEN=hunter2']")[0]
+
+
+@pytest.mark.parametrize(
+    ("job", "said"),
+    [
+        ('collectives = "bridge"\n[torchrun]', "the bridge does not work with [torchrun]"),
+        ('bridge_port = 29400\n[serve]\nmodel = "m"', "the bridge does not work with [serve]"),
+        ('bridge_port = 29400\ncollectives = "native"', 'collectives is "native"'),
+        ('collectives = "bridge"\ncommand = ["torchrun", "train.py"]', "a command that starts the ranks itself"),
+        ("bridge_port = 29400\nmaster_port = 29400", "also the master's or the API's"),
+        ("bridge_port = 8100\n[api]", "also the master's or the API's"),
+    ],
+)
+def test_a_setting_of_the_bridge_that_cannot_apply_is_refused(refused, job, said):
+    (message,) = refused(f"{HOSTS}[job]\n{job}")
+    assert said in message

@@ -3,7 +3,7 @@ import struct
 
 import pytest
 
-from launcher.contract.checkpoint import Checkpoint, read_checkpoint
+from launcher.contract.checkpoint import Checkpoint, read_checkpoint, weight_files
 
 HEADER = json.dumps({"__metadata__": {}, "h.0.w": {"dtype": "F16", "shape": [2], "data_offsets": [0, 4]}}).encode()
 WEIGHTS = struct.pack("<Q", len(HEADER)) + HEADER + b"abcd"
@@ -51,3 +51,28 @@ def test_a_damaged_model_is_named(tmp_path, name, content, words):
 )
 def test_a_tensor_travels_with_its_part(name, part):
     assert Checkpoint({"text_config": {"num_hidden_layers": 2}}, ()).part_of(name) == part
+
+
+def shards(count, *numbers):
+    return [f"model-{number:05}-of-{count:05}.safetensors" for number in numbers]
+
+
+@pytest.mark.parametrize(
+    ("present", "expected"),
+    [
+        (shards(2, 1, 2), shards(2, 1, 2)),
+        (["model.safetensors"], ["model.safetensors"]),
+        ([*shards(3, 1, 2, 3), "model.safetensors"], shards(3, 1, 2, 3)),
+        (shards(3, 1, 2), shards(3, 1, 2, 3)),
+        (shards(2, 1), shards(3, 1, 2, 3)),
+        ([*shards(2, 1, 2), "model.safetensors"], shards(3, 1, 2, 3)),
+    ],
+    ids=["stale", "stale, one file", "right", "half downloaded", "stale and half downloaded", "stale and ambiguous"],
+)
+def test_an_index_that_names_missing_files_gives_way_only_to_one_whole_set(tmp_path, present, expected):
+    index = {"weight_map": {file: file for file in shards(3, 1, 2, 3)}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert weight_files(str(tmp_path), present) == expected
+    for file in present:
+        (tmp_path / file).touch()
+    assert weight_files(str(tmp_path)) == expected

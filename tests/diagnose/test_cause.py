@@ -164,11 +164,12 @@ def test_an_earlier_warning_explains_an_error_of_torch_but_not_the_scripts_own()
 @pytest.mark.parametrize("path", ["data/x.csv", "./data/x.csv", "/w/data/x.csv"])
 def test_a_missing_file_that_the_sync_left_out_is_pointed_out(path):
     endings = [raised(0, f"FileNotFoundError: [Errno 2] No such file or directory: '{path}'")]
-    assert 'add "data/x.csv" to [sync] include' in find_cause(endings, lambda p: p == "data/x.csv").remedy
+    assert find_cause(endings, {"data/x.csv": "include it"}.get).remedy == "include it"
     assert find_cause(endings).remedy is None
 
 
 def test_the_troubleshooting_page_lists_every_known_text():
     page = (Path(__file__).parents[2] / "docs/troubleshooting.md").read_text()
-    known = [*texts.known_texts(), *texts.HARMLESS, *victims.PEER_GONE, *victims.PEER_SILENT]
+    with_a_remedy = [text for signs, _ in texts.REMEDIES for text in signs]
+    known = [*with_a_remedy, *texts.HARMLESS, *victims.PEER_GONE, *victims.PEER_SILENT]
     assert [text for text in known if f"`{text}" not in page] == []

@@ -1,6 +1,6 @@
 import pytest
 
-from launcher.contract.checkup import Condition, Disk, GpuHolder, Torch
+from launcher.contract.checkup import Disk, GpuHolder, HostHealth, Torch
 from launcher.contract.facts import Gpu, Memory
 from launcher.diagnose.health import check_clocks, check_condition
 from tests.support.sites import site
@@ -9,7 +9,7 @@ GPUS = {"gpus": (Gpu(0, "H100", Memory(80, 80)), Gpu(1, "H100", Memory(80, 80)))
 
 
 def messages(host, **condition):
-    return [finding.message for finding in check_condition(host, Condition(**condition), "mine")]
+    return [finding.message for finding in check_condition(host, HostHealth(**condition), "mine")]
 
 
 def test_gpus_in_use_count_only_if_they_are_wanted_and_anothers():

@@ -20,10 +20,10 @@ from launcher.contract.history import (
     fold,
 )
 from launcher.contract.plan import Policy, RunPlan
-from launcher.contract.status import Master
+from launcher.contract.status import Endpoint
 from launcher.diagnose.summary import is_up, summarise
 
-PLAN = RunPlan("job", "0001-a", {"a": 1, "b": 1, "c": 1}, Master("a", 1), Master("a", 2), "", Policy(), 90.0)
+PLAN = RunPlan("job", "0001-a", {"a": 1, "b": 1, "c": 1}, Endpoint("a", 1), Endpoint("a", 2), "", Policy(), 90.0)
 GONE = Unreachable(Finding("it stopped answering"))
 BAD = 'Traceback (most recent call last):\n  File "train.py", line 88, in step\nValueError: batch has 0 rows\n'
 HURT = BAD.replace("ValueError: batch has 0 rows", "RuntimeError: Connection closed by peer")

@@ -88,3 +88,16 @@ def test_paths_lose_what_differs_between_hosts():
     assert shorten(r'File "C:\py\Lib\site-packages\torch\x.py", line 1', "") == r'File "torch\x.py", line 1'
     assert shorten('File "/home/a/job/x.py", line 1', "/home/a/job") == 'File "x.py", line 1'
     assert shorten('File "/home/a/job2/x.py", line 1', "/home/a/job") == 'File "/home/a/job2/x.py", line 1'
+
+
+def test_the_scripts_own_line_is_shown_beside_the_frames_of_ddpctls_bridge():
+    bridge = (
+        '  File "/home/a/.ddpctl/lib/d227eb9701d363a51696/launcher/bridge/work.py", line 9, in wait\n    raise it\n'
+    )
+    own = '  File "/work/t.py", line 15, in <module>\n    dist.barrier()\n'
+    raised = last_exception(f"Traceback (most recent call last):\n{own}{bridge * 4}BridgeError: ranks disagree\n")
+    assert raised.last_frames("/work")[:3] == (
+        'File "t.py", line 15, in <module>',
+        "  dist.barrier()",
+        'File "launcher/bridge/work.py", line 9, in wait',
+    )

@@ -11,9 +11,11 @@ from pathlib import Path
 import pytest
 
 from launcher.diagnose.stacks import group_stacks
-from launcher.host import bell, hook, stacks
-from launcher.host.rundir import RunDir
+from launcher.host import hook
+from launcher.host.runs import stacks
+from launcher.host.runs.rundir import RunDir
 from launcher.host.system import current, places
+from launcher.host.system.posix import wake_hook
 from tests.support.needs import need_module
 from tests.support.sshd import free_port
 from tests.support.waiting import wait_until
@@ -55,7 +57,7 @@ class Rank:
 
     def report(self):
         assert self.line() == "paused"
-        assert bell.ring(str(self.prefix))
+        assert wake_hook(str(self.prefix))
         wait_until(lambda: self.prefix.with_suffix(".stack").read_text(), "the answer")
         return json.loads(self.prefix.with_suffix(".exception").read_text())
 
@@ -230,7 +232,7 @@ def test_a_script_that_closes_every_descriptor_keeps_its_own_files(start):
     wait_until(lambda: all(") S " in stat.read_text() for stat in threads.glob("*/stat")), "the hook to listen")
     print(file=rank.popen.stdin, flush=True)
     rank.line()
-    bell.ring(str(rank.prefix))
+    wake_hook(str(rank.prefix))
     wait_until(lambda: len(list(threads.glob("*"))) <= 1, "the hook to give up")
     current().request_stack(current().identify(rank.popen.pid))
     assert rank.finish() == (0, "True\n", "")
@@ -263,7 +265,7 @@ def test_a_rank_that_ends_without_answering_is_not_waited_for(start, tmp_path):
     rank.line()
     os.replace(tmp_path / "rank0.bell.ours", tmp_path / "rank0.bell")  # so that the script hears it, and not the hook
     print(file=rank.popen.stdin, flush=True)
-    assert stacks.take_stacks(run, ["rank0"], patience=1000) == {"rank0": stacks.ENDED}
+    assert stacks.take_stacks(run, ["rank0"], timeout=1000) == {"rank0": stacks.ENDED}
 
 
 def test_a_forked_child_does_not_answer_for_its_parent(start):

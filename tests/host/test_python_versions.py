@@ -27,7 +27,7 @@ def python(version):
 def test_every_shipped_module_imports_with_the_standard_library_alone(version):
     argv = [python(version), "-B", "-I", "-S", "-W", "error", "-c", IMPORT_ALL, CHECKOUT]
 
-    assert "launcher.host.supervisor" in subprocess.check_output(argv, text=True).split()
+    assert "launcher.host.supervisor.main" in subprocess.check_output(argv, text=True).split()
 
 
 def test_a_job_runs_with_one_host_on_each(make_cluster):
@@ -53,3 +53,11 @@ def test_a_job_runs_with_one_host_on_each(make_cluster):
     assert (
         ddpctl("run", "--replace", "--json", "fail.py", check=False).json()["cause"]["summary"] == "ValueError: no rows"
     )
+
+    saving = "import os; os.makedirs('ckpt', exist_ok=True); open('ckpt/' + os.environ['RANK'], 'w').write('saved')"
+    (project / "save.py").write_text(saving)
+    (project / "hosts.toml").write_text(f'{hosts}\n[job]\ncollectives = "bridge"\non_exit = ["touch", "told"]')
+    ddpctl("push", "stay.py", "--to", "data")
+    ddpctl("run", "--wait", "--share", "ckpt", "save.py")
+    assert len(ddpctl("top", "--json").json()["hosts"]) == 2
+    ddpctl("exec", "cat", "ckpt/0", "ckpt/1", "data/stay.py")

@@ -83,6 +83,7 @@ def test_text_and_files_arrive_unchanged_and_lines_come_back_whole(kube, job):
         rest.remove(BREAK_STREAMS.decode())
         assert rest[:-1] == [f"{number} {str(rank) * 9000}" for number in range(200)]
         assert rest[-1].startswith("no newline ")
+    assert kube.ddpctl("status", "--json", cwd=project).json()["command"] == ["train.py", *ODD]
     plan = kube.ddpctl("plan", cwd=project, env={"TOKEN": SECRET}, check=True)
     assert SECRET not in run.output + plan.output + json.dumps(kube.get("jobs,pods")) and '"Secret"' not in plan.stdout
     tail = kube.ddpctl("logs", "--rank", "5", "--tail", "2", cwd=project, check=True).stdout.splitlines()
@@ -150,6 +151,29 @@ def test_all_pods_restart_after_a_failed_rank_and_after_the_loss_of_pod_0(kube, 
     assert (run.returncode, output.count("attempt 2")) == (0, 2), errors
     status = kube.ddpctl("status", "--json", cwd=project).json()
     assert (status["state"], status["attempt"]) == ("succeeded", 2)
+
+
+def test_a_shared_checkpoint_outlives_the_pod_that_wrote_it(kube, job):
+    script = """
+        import os, pathlib, time
+        saved = pathlib.Path("ckpt/step")
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "1":
+            print("resumed from", saved.read_text(), os.path.exists("own"))
+            raise SystemExit
+        if os.environ["RANK"] == "0":
+            open("own", "w").close()
+            saved.parent.mkdir()
+            saved.write_text("7")
+        while not saved.exists():
+            time.sleep(0.1)
+        print("has it")
+        time.sleep(600)
+        """
+    project = job(script, rest='max_restarts = 1\nshared = ["ckpt"]')
+    run = start_until(kube, project, "has it")
+    first_process(kube, project, 0).kill()
+    output, errors = run.communicate(timeout=200)
+    assert (run.returncode, output.count("resumed from 7 False")) == (0, 2), output + errors
 
 
 def test_a_pod_that_runs_out_of_memory_fails_the_whole_job(kube, job):

@@ -1,9 +1,11 @@
 """What `plan` gives. It needs no cluster."""
 
+import io
 import json
 import random
 import subprocess
 import sys
+import zipfile
 
 import pytest
 
@@ -12,7 +14,8 @@ from launcher.config.model import Overrides
 from launcher.contract.errors import ConfigError, Refused
 from launcher.kube import archives
 from launcher.kube.names import object_name, smoke_name
-from launcher.ops.kubernetes import KubeBackend
+from launcher.ops.backends.kubernetes import KubeBackend
+from launcher.remote import bundle
 from tests.support.kubepod import expand
 from tests.support.lab import CHECKOUT
 
@@ -113,15 +116,35 @@ def test_unlike_jobs_get_unlike_names_that_fit_a_pods_hostname():
 
 
 def test_the_runtime_needs_only_the_standard_library_and_says_when_torch_is_missing(pod, tmp_path):
-    (tmp_path / "runtime.zip").write_bytes(archives.runtime())
-    env = {"NODE_RANK": "0", "DDPCTL_JOB_UID": "u", "DDPCTL_POD": env_of(pod()["containers"][0])["DDPCTL_POD"]}
-    code = "import sys, launcher.kube.pod.main as m; m.TERMINATION_LOG = 'report'; m.main()"
-    done = subprocess.run(
-        [sys.executable, "-S", "-c", code, "pod", ".", "--"],
-        cwd=tmp_path,
-        env={**env, "PYTHONPATH": "runtime.zip"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.stdout.endswith("has no torch\n"), done.stderr
-    assert json.loads((tmp_path / "report").read_text())["outcome"]["kind"] == "setup"
+    for name, content in archives.runtime().items():
+        (tmp_path / name).write_bytes(content)
+    settings = json.loads(env_of(pod()["containers"][0])["DDPCTL_POD"]) | {"library": str(tmp_path / "lib")}
+    env = {"NODE_RANK": "0", "DDPCTL_JOB_UID": "u", "DDPCTL_POD": json.dumps(settings)}
+    argv = [sys.executable, "-S", tmp_path / "runtime.zip", "pod", ".", "--"]
+    done = subprocess.run(argv, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.endswith("has no torch\n")) == (81, True), done.stderr
+
+
+def test_the_same_job_gives_the_same_manifests_at_any_time():
+    stamps = {member.date_time for member in zipfile.ZipFile(io.BytesIO(bundle.archive())).infolist()}
+    assert stamps == {(1980, 1, 1, 0, 0, 0)}
+
+
+@pytest.mark.parametrize("model", ["./model", "~/model", "model"])
+def test_a_model_on_the_controller_is_refused_because_pods_cannot_read_it(tmp_path, model):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "hosts.toml").write_text(f'[kubernetes]\nimage = "i"\n[serve]\nmodel = "{model}"')
+    with pytest.raises(ConfigError, match="put it on a volume"):
+        objects(tmp_path)
+
+
+def test_the_servers_key_reaches_the_pods_only_through_the_secret(tmp_path, monkeypatch):
+    (tmp_path / "hosts.toml").write_text('[kubernetes]\nimage = "i"\n[serve]\nmodel = "a/b"\nlisten = "0.0.0.0"')
+    with pytest.raises(ConfigError, match="needs an API key"):
+        objects(tmp_path)
+    monkeypatch.setenv("DDPCTL_API_KEY", "open-sesame")
+    rendered = objects(tmp_path)
+    (container,) = rendered[-1]["spec"]["template"]["spec"]["containers"]
+    assert "open-sesame" not in json.dumps(rendered) and "--source=hub" in container["args"]
+    sources = {one["name"]: one.get("valueFrom") for one in container["env"]}
+    assert all(sources[name]["secretKeyRef"]["key"] == name for name in ("DDPCTL_API_KEY", "DDPCTL_LINK_KEY"))

@@ -6,16 +6,16 @@ import random
 import pytest
 
 from launcher.contract.history import Exited
+from launcher.contract.pods import REPORT_LIMIT, Outcome, PodReport, PodSettings, decode
 from launcher.contract.records import to_data
 from launcher.kube import capacity
 from launcher.kube.logs import Cursor, parse
 from launcher.kube.names import INDEX
-from launcher.kube.pod.records import REPORT_LIMIT, Outcome, Report, Settings, decode
 from launcher.kube.snapshot import Pod, Snapshot, unix_time
 from launcher.kube.status import describe
 
 NOON = "2026-01-01T12:00:00Z"
-SETTINGS = Settings("train", 2, 2, 29501, 29502, 1800, 10, 60)
+SETTINGS = PodSettings("train", 2, 2, 29501, 29502, 1800, 10, 60)
 
 
 def pod(index, phase="Failed", report=None, status=None, **ended):
@@ -51,12 +51,12 @@ def status_of(*pods, condition="Failed", message="", later=0):
     ],
 )
 def test_a_dead_pod_is_the_cause_in_kubernetes_own_words(dead, summary, remedy):
-    cause = status_of(pod(0, report=Report(Outcome("lost", (1,)))), pod(1, **dead)).cause
+    cause = status_of(pod(0, report=PodReport(Outcome("lost", (1,)))), pod(1, **dead)).cause
     assert cause.host == "train-1" and cause.summary.startswith(summary) and remedy in cause.remedy
 
 
 def test_a_rank_that_alone_was_killed_for_memory_is_named_with_its_own_code():
-    report = Report(Outcome("failed", (1,)), 0, (Exited(1.0, "3", 137, "SIGKILL"),))
+    report = PodReport(Outcome("failed", (1,)), 0, (Exited(1.0, "3", 137, "SIGKILL"),))
     cause = status_of(pod(1, report=report, reason="OOMKilled")).cause
     assert (cause.rank, cause.exit_code) == (3, 137) and "OOMKilled" in cause.summary
 
@@ -67,7 +67,7 @@ def test_a_deleted_pod_is_found_from_the_jobs_own_account():
 
 
 def test_a_job_does_not_wait_for_ever_for_a_pod_on_a_dead_node():
-    pods = pod(0, report=Report(Outcome("lost", (1,)))), pod(1, "Running")
+    pods = pod(0, report=PodReport(Outcome("lost", (1,)))), pod(1, "Running")
     assert status_of(*pods, condition="FailureTarget").state == "stopping"
     status = status_of(*pods, condition="FailureTarget", later=100)
     assert (status.state, status.hosts[1].state, status.cause.host) == ("failed", "unreachable", "train-1")
@@ -76,7 +76,7 @@ def test_a_job_does_not_wait_for_ever_for_a_pod_on_a_dead_node():
 def test_a_report_of_many_noisy_ranks_fits_and_keeps_the_culprits_last_words():
     rng = random.Random(0)
     exits = tuple(Exited(1.0, str(rank), 1, stderr=f"{rng.randbytes(4000).hex()}\nError {rank}é") for rank in range(8))
-    encoded = Report(Outcome("failed", (0,)), 2, exits).encode()
+    encoded = PodReport(Outcome("failed", (0,)), 2, exits).encode()
     report = decode(encoded.decode())
     assert len(encoded) <= REPORT_LIMIT and report.attempt == 2 and report.exits[0].stderr.endswith("\nError 0é")
 

@@ -4,7 +4,7 @@ from launcher.contract.checkpoint import read_checkpoint
 from launcher.models.slices import slice_for
 from launcher.models.source import open_folder
 from launcher.serve.adapters import load_adapter
-from tests.support.models import add_tokenizer, tiny_model, torch_logits, worst_error
+from tests.support.models import LAYOUT, add_tokenizer, tiny_model, torch_logits, worst_error
 from tests.support.needs import need_module
 
 need_module("mlx_lm")
@@ -26,6 +26,7 @@ def test_stages_run_exactly_from_their_slices_of_a_sharded_model(architecture, e
     for layers in (range(2), range(2, 3), range(3, 5)):
         folder = write(slice_for(source, layers), tmp_path / str(layers.start))
         adapters.append(load_adapter(engine, folder, read_checkpoint(folder), layers, "float32", "cpu"))
+        adapters[-1].reserve(LAYOUT)
     assert worst_error(adapters, torch_logits(model)) < 3e-4
 
 
@@ -42,7 +43,7 @@ def test_a_slice_holds_only_what_its_stage_needs(tied, ending, tmp_path):
     text = {"tokenizer", "tokenizer_config", "chat_template", "generation_config"}
     assert names(range(1)) == {"model-embedding", "model-layer-000", *text}
     assert names(range(1, 3)) == {"model-layer-001", "model-layer-002"}
-    assert names(range(4, 5)) == {"model-layer-004", ending}
+    assert names(range(4, 5)) == {"model-layer-004", ending, *text}
 
 
 def test_a_piece_can_be_read_from_and_to_any_byte(tmp_path):

@@ -11,7 +11,12 @@ from pathlib import Path
 
 import pytest
 
-from launcher.host.system import TAG, current, windows_detach, windows_processes
+from launcher.host.agent.ports import Ports
+from launcher.host.agent.session import Session
+from launcher.host.runs.stacks import HOOK_FOLDER
+from launcher.host.system import TAG, current
+from launcher.host.system.windows import detach as windows_detach
+from launcher.host.system.windows import processes as windows_processes
 from tests.support.waiting import wait_until
 
 CHECKOUT = str(Path(__file__).parents[2])
@@ -131,7 +136,7 @@ def test_a_detached_process_outlives_the_sessions_job(tmp_path, way):
         subprocess.Popen([sys.executable, "-c", f"import json, os, subprocess, time\n{follow}"], cwd=tmp_path)
         code += f"""
 import json
-from launcher.host.system import windows_detach
+from launcher.host.system.windows import detach as windows_detach
 def ask(argv):
     with open({str(order)!r} + ".new", "w") as file: json.dump(argv, file)
     os.rename(file.name, {str(order)!r})
@@ -179,3 +184,36 @@ finally: clean_up()"""
     assert report.pop("traceback").endswith("ValueError: é\n") and report == {"uncaught": False, "exiting": False}
     assert rank.poll() is None
     rank.send_signal(signal.SIGTERM)
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1", "0.0.0.0"])
+def test_a_port_with_a_listener_on_some_addresses_is_not_free(system, tmp_path, address):
+    ports = Ports(Session(system, "", str(tmp_path)))
+    with socket.create_server((address, 0)) as server:
+        port = ports.take(server.getsockname()[1], pinned=True, clear=False)
+    ports.answerer.close()
+    assert not port.free and port.holder
+
+
+def test_uvs_pythons_are_taken_from_their_real_folders(system, tmp_path, monkeypatch):
+    for name in ("cpython-3.13-windows-x86_64-none", "cpython-3.13.1-windows-x86_64-none"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "python.exe").touch()
+    monkeypatch.setenv("UV_PYTHON_INSTALL_DIR", str(tmp_path))
+    assert [path for path in system.pythons() if "cpython-" in path] == [str(tmp_path / name / "python.exe")]
+
+
+def test_a_rank_replaces_and_deletes_a_file_that_is_being_read_for_a_moment(tmp_path):
+    code = (
+        "import pathlib, threading\n"
+        "new, last = pathlib.Path('new'), pathlib.Path('last')\n"
+        "new.write_text('2'), last.write_text('1')\n"
+        "for change in (lambda: new.replace(last), last.unlink):\n"
+        "    reader = open(last)\n"
+        "    print(reader.read())\n"
+        "    threading.Timer(0.2, reader.close).start()\n"
+        "    change()\n"
+    )
+    env = {**os.environ, "PYTHONPATH": HOOK_FOLDER, "DDPCTL_HOOKS": "open_files", "DDPCTL_WORKDIR": str(tmp_path)}
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=env).split() == [b"1", b"2"]
+    assert not list(tmp_path.iterdir())

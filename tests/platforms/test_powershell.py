@@ -6,7 +6,8 @@ import re
 
 import pytest
 
-from launcher.host.system import windows_detach
+from launcher.host.agent.calls import runs
+from launcher.host.system.windows import detach as windows_detach
 from launcher.remote import bundle, powershell
 from launcher.remote.agent import Agent
 from launcher.remote.process import ProcessChannel
@@ -38,7 +39,7 @@ def test_the_command_means_the_same_to_every_shell_and_fits_cmd():
 def test_the_bundle_arrives_unharmed_and_the_agent_answers(wine, shell):
     with boot(wine, shell=shell, DDPCTL_HOME=rf"C:\state of {shell} é") as (agent, word):
         assert (word, agent.identity.family) == ("need", "windows")
-        assert agent.call("runs.views", job="none", host="box") == []
+        assert agent.call(runs.views, job="none", host="box") == []
         assert agent.identity.library == rf"C:\state of {shell} é\lib\{bundle.digest()}"
 
 

@@ -8,8 +8,11 @@ import textwrap
 import pytest
 
 from launcher.config.model import Host, Sync
+from launcher.contract.blocks import BLOCK
 from launcher.contract.errors import Finding, Refused
 from launcher.contract.events import Progress
+from launcher.host import system
+from launcher.host.agent.workdir import Workdir
 from launcher.project.manifest import take_manifest
 from launcher.remote.fleet import Fleet
 from launcher.remote.sync import sync
@@ -28,10 +31,16 @@ class Pair:
         self.fleet, self.project, self.workdir = fleet, project, workdir
         project.mkdir()
 
-    def sync(self, files=None, manifest=None):
+    def sync(self, files=None, manifest=None, settings=None):
         write(self.project, files or {})
         events = []
-        sync(self.fleet, {"one": str(self.workdir)}, manifest or take_manifest(self.project, Sync()), events.append)
+        sync(
+            self.fleet,
+            {"one": str(self.workdir)},
+            manifest or take_manifest(self.project, settings or Sync()),
+            events.append,
+            self.fleet.hosts,
+        )
         self.warnings = [event for event in events if isinstance(event, Finding)]
         self.progress = [event for event in events if isinstance(event, Progress)]
         return tree(self.workdir)
@@ -112,6 +121,7 @@ def test_a_synced_file_that_the_job_rewrote_is_kept(pair):
 
     assert pair.sync({"new.py": ""})["model.pt"] == "trained"
     assert "kept the host's own changes to model.pt" in pair.warnings[0].message
+    assert "delete" not in pair.warnings[0].remedy
 
 
 def test_what_a_sync_must_replace_but_did_not_write_is_set_aside(pair):
@@ -128,6 +138,66 @@ def test_what_a_sync_must_replace_but_did_not_write_is_set_aside(pair):
     saved = {str(path.relative_to(aside)): path.read_text() for path in aside.rglob("*") if path.is_file()}
     assert saved == {"train.py": "edited there", "model.pt": "trained", "notes": "theirs", "folder/file": "in the way"}
     assert str(aside) in pair.warnings[0].remedy
+
+
+def test_a_workdir_that_is_the_project_is_never_synced(pair):
+    pair.workdir.symlink_to(pair.project)
+    write(pair.project, {"ckpt.txt": "step 1", "train.py": "old"})
+    manifest = take_manifest(pair.project, Sync())
+
+    assert pair.sync({"ckpt.txt": "step 22", "train.py": "saved"}, manifest) == {
+        "ckpt.txt": "step 22",
+        "train.py": "saved",
+    }
+    assert sorted(os.listdir(pair.project)) == ["ckpt.txt", "train.py"]
+
+
+@pytest.mark.parametrize("by", ["exclude", ".gitignore"])
+def test_what_the_sync_now_leaves_out_stays_on_the_host(pair, by):
+    pair.sync({"data/a": "1", "data/b": "2", "gone.py": ""})
+    (pair.project / "data/b").unlink()
+    (pair.project / "gone.py").unlink()
+
+    now = pair.sync({".gitignore": "data/" * (by == ".gitignore")}, settings=Sync(("data/",) * (by == "exclude")))
+
+    assert now.keys() == {".gitignore", "data/a", "data/b"}
+
+
+def test_a_file_that_was_set_aside_is_reported_though_the_sync_fails_and_until_one_succeeds(pair):
+    write(pair.workdir, {"last.pt": "the host's"})
+    write(pair.project, {"last.pt": "ours", "vanishes": ""})
+    manifest, events = take_manifest(pair.project, Sync()), []
+    (pair.project / "vanishes").unlink()
+
+    with pytest.raises(Refused):
+        sync(pair.fleet, {"one": str(pair.workdir)}, manifest, events.append, pair.fleet.hosts)
+
+    assert "replaced the host's own last.pt" in str(events)
+    pair.sync()
+    assert "replaced the host's own last.pt" in pair.warnings[0].message
+    pair.sync()
+    assert pair.warnings == []
+
+
+def test_a_rename_in_letter_case_alone_keeps_the_file_on_a_disk_that_ignores_case(tmp_path, monkeypatch):
+    monkeypatch.setattr(Workdir, "_full", lambda self, name: f"{self.path}/{name.lower()}")
+    write(tmp_path / "project", {"Model.py": "code"})
+    (signature,) = take_manifest(tmp_path / "project", Sync()).signatures.values()
+    folder = Workdir(system.current(), str(tmp_path))
+    folder.receive("Model.py", signature, memoryview(b"code"), True)
+
+    changes = folder.compare({"model.py": signature})
+
+    assert (changes.delete, changes.write, changes.set_aside) == (["Model.py"], ["model.py"], [])
+
+
+def test_one_changed_byte_of_a_large_file_sends_one_block(pair):
+    text = "".join(letter * BLOCK for letter in "abcdef")
+    pair.sync({"big": text})
+
+    assert pair.sync({"big": text[:-1] + "!"}) == {"big": text[:-1] + "!"}
+    assert pair.progress[-2].done == BLOCK
+    assert not (pair.workdir / ".ddpctl/partial").exists()
 
 
 def test_a_file_deleted_on_the_host_comes_back(pair):

@@ -19,8 +19,10 @@ def checkpoint(kind, **settings):
         (checkpoint("gemma3n_text"), ["torch"], "gemma3n_text model is not known to split"),  # layers share caches
         (checkpoint("t5"), ["torch"], "choose one of: bloom, cohere"),
         (checkpoint("opt"), ["torch", "mlx"], 'set engine = "torch"'),
-        (checkpoint("llama", quantization={"bits": 4}), ["torch", "mlx"], 'set engine = "mlx" for every host'),
-        (checkpoint("llama", quantization_config={"quant_method": "awq"}), ["torch"], "quantised"),
+        (checkpoint("qwen3_5", quantization={"bits": 4}), ["torch", "mlx"], 'set engine = "mlx" for every host'),
+        (checkpoint("gpt2", quantization={"bits": 4}), ["torch"], "does not load a quantised gpt2"),
+        (checkpoint("llama", quantization_config={"quant_method": "fp8"}), ["torch"], "quantised with fp8"),
+        (checkpoint("llama", quantization_config={"quant_method": "fp8"}), ["mlx"], "quantised with fp8"),
         (checkpoint("phi3", **LONGROPE), ["torch", "mlx"], "one engine"),
         (checkpoint("llama", num_hidden_layers=2), ["torch"], "the same layers"),
     ],

@@ -6,10 +6,11 @@ import socket
 
 import pytest
 
-from launcher.ops.apicheck import check_api
-from launcher.ops.apiclient import ApiClient, ApiFailure
-from launcher.ops.chat import Chat
+from launcher.ops.api.chat import Chat
+from launcher.ops.api.check import check_api
+from launcher.ops.api.client import ApiClient, ApiFailure
 from tests.support.models import add_tokenizer, tiny_model
+from tests.support.mutants import check_reply, mutants
 from tests.support.needs import need_module
 from tests.support.server import serving
 from tests.support.waiting import wait_until
@@ -116,6 +117,43 @@ def test_a_seed_repeats_a_sampled_answer(client, reference):
     assert complete(client, temperature=2, top_p=0).choices[0].text == reference.greedy("Once", 16)
 
 
+def test_echo_gives_the_log_likelihoods_of_transformers_for_a_list_of_prompts(client, reference):
+    import torch
+
+    prompts = [reference.tokenizer.encode(text) for text in ("Grüße, 世界", "and so on, " * 30)]
+    reply = complete(client, prompts, echo=True, logprobs=1, max_tokens=1)
+    for prompt, choice in zip(prompts, reply.choices, strict=True):
+        with torch.no_grad():
+            expected = reference.model(torch.tensor([prompt])).logits[0].log_softmax(-1)
+        found = choice.logprobs
+        assert (found.token_logprobs[0], found.top_logprobs[0], len(found.tokens)) == (None, None, len(prompt) + 1)
+        assert found.token_logprobs[1:-1] == pytest.approx(
+            expected[range(len(prompt) - 1), prompt[1:]].tolist(), abs=1e-3
+        )
+        assert [max(top.values()) for top in found.top_logprobs[1:]] == pytest.approx(
+            expected.amax(-1).tolist(), abs=1e-3
+        )
+    scored = complete(client, "Once", echo=True, logprobs=0, max_tokens=0).choices[0]
+    assert (scored.text, scored.logprobs.tokens, scored.logprobs.text_offset) == ("Once", [*"Once"], [0, 1, 2, 3])
+
+
+def test_generated_bad_requests_leave_a_request_beside_them_unharmed(server, client, reference):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        beside = pool.submit(complete, client, max_tokens=150)
+        for path, body in mutants(seed=100, count=150):
+            status, reply = server.post(path, json.dumps(body).encode())
+            check_reply(path, body, status, reply.decode())
+        assert beside.result().choices[0].text == reference.greedy("Once", 150)
+
+
+def test_a_long_chain_of_references_in_a_schema_is_followed_to_its_end(client):
+    links = {str(number): {"$ref": f"#/$defs/{number + 1}"} for number in range(2700)}
+    schema = {"$defs": {**links, "2700": {"const": 7}}, "$ref": "#/$defs/0"}
+    asked = {"type": "json_schema", "json_schema": {"name": "chain", "schema": schema}}
+    reply = client.chat.completions.create(model="tiny", messages=HELLO, max_tokens=5, response_format=asked)
+    assert reply.choices[0].message.content == "7"
+
+
 def test_neutral_values_are_accepted(client, reference):
     neutral = {"n": 1, "presence_penalty": 0, "frequency_penalty": 0.0, "user": "me", "logit_bias": {}, "tools": []}
     parts = [{"role": "user", "content": [{"type": "text", "text": HELLO[0]["content"]}]}]
@@ -128,12 +166,8 @@ def test_neutral_values_are_accepted(client, reference):
 @pytest.mark.parametrize(
     ("body", "param"),
     [
-        ({"n": 2}, "n"),
-        ({"presence_penalty": 0.5}, "presence_penalty"),
-        ({"logprobs": 0}, "logprobs"),
-        ({"echo": True}, "echo"),
-        ({"top_k": 40}, "top_k"),
-        ({"never_heard_of": 1}, "never_heard_of"),
+        ({"suffix": "end"}, "suffix"),
+        ({"logprobs": 21}, "logprobs"),
         ({"temperature": -1}, "temperature"),
         ({"temperature": float("nan")}, "temperature"),
         ({"top_p": "1"}, "top_p"),
@@ -142,18 +176,14 @@ def test_neutral_values_are_accepted(client, reference):
         ({"seed": 1.5}, "seed"),
         ({"stop": [1]}, "stop"),
         ({"prompt": ""}, "prompt"),
-        ({"prompt": ["a", "b"]}, "prompt"),
+        ({"prompt": ["a", 5]}, "prompt"),
         ({"prompt": [5, 320]}, "prompt"),
         ({"prompt": [-1]}, "prompt"),
         ({"prompt": "\ud800"}, None),
         ({"prompt": "x" * CONTEXT}, "prompt"),
-        ({"max_tokens": CONTEXT}, "prompt"),
         ({"messages": []}, "messages"),
-        ({"messages": [{"role": ["user"], "content": "a"}]}, "messages[0]"),
+        ({"messages": [{"role": ["user"], "content": "a"}]}, "messages[0].role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content"),
-        ({"messages": [*HELLO, {"role": "system", "content": "late"}]}, "messages"),
-        ({"messages": HELLO, "tools": [{"type": "function"}]}, "tools"),
-        ({"messages": HELLO, "response_format": {"type": "json_object"}}, "response_format"),
     ],
     ids=lambda value: ascii(value)[:40],
 )

@@ -8,7 +8,7 @@ import sys
 import textwrap
 
 from tests.support import lab, processes
-from tests.support.needs import need
+from tests.support.needs import need, need_full_suite
 from tests.support.sshd import Client, Sshd
 
 NAMESPACES = "namespace hosts (Linux, root, iproute2 and sshd)"
@@ -36,6 +36,7 @@ def run(argv, *, check=False, timeout=180, input="", **options):
 
 
 def make_cluster(folder, hosts, **lab_options):
+    need_full_suite("a cluster")
     if lab.available() and os.environ.get("DDPCTL_TEST_RIG") != "loopback":
         return LabCluster(folder, hosts, **lab_options)
     need(os.environ.get("DDPCTL_TEST_RIG") == "loopback" or not os.environ.get("CI"), NAMESPACES)

@@ -49,6 +49,8 @@ class Kube:
             "--service-cluster-ip-range=10.96.0.0/24",
             "--disable-admission-plugins=TaintNodesByCondition",  # nothing here would lift the not-ready taint
             "--kubelet-preferred-address-types=InternalIP",
+            # The API server then passes exec's WebSocket on to the kubelet, and does not translate it into SPDY.
+            "--feature-gates=TranslateStreamCloseWebsocketRequests=false",
         )
         self._await("the API server", "get", "--raw=/readyz")
         common = (f"--kubeconfig={self._kubeconfig}", "--leader-elect=false", "--secure-port=0")

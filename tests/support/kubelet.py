@@ -1,4 +1,4 @@
-"""Stands in for the kubelets of a lab's hosts: registers the nodes, runs their pods, reports status and serves logs.
+"""Stands in for the kubelets of a lab's hosts: registers the nodes, runs their pods, and serves their logs and exec.
 
     python -m tests.support.kubelet LAB HOSTS FOLDER SERVER TOKEN
 
@@ -17,6 +17,7 @@ import time
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
+from tests.support.kubeexec import serve_exec
 from tests.support.kubepod import Container
 from tests.support.lab import CONTROLLER, Lab
 
@@ -95,8 +96,8 @@ def _records(slices, namespace):
                 yield f"{endpoint['addresses'][0]} {name}.{namespace}.svc.cluster.local {name}\n"
 
 
-class Logs(http.server.BaseHTTPRequestHandler):
-    """GET /containerLogs/NAMESPACE/POD/CONTAINER, which the API server asks for."""
+class Streams(http.server.BaseHTTPRequestHandler):
+    """GET /containerLogs/NAMESPACE/POD/CONTAINER and /exec/NAMESPACE/POD/CONTAINER, which the API server asks for."""
 
     def do_GET(self):
         url = urlsplit(self.path)
@@ -104,6 +105,8 @@ class Logs(http.server.BaseHTTPRequestHandler):
         container = self.server.kubelet.containers.get(tuple(url.path.split("/")[2:4]))
         if not container or not container.started:
             return self.send_error(400, "the container is waiting to start")
+        if url.path.startswith("/exec/"):
+            return serve_exec(self, container.command(parse_qs(url.query, keep_blank_values=True)["command"]))
         self.send_response(200)
         self.end_headers()
         sent = max(0, len(container.log) - int(query.get("tailLines", sys.maxsize)))
@@ -128,7 +131,7 @@ def main():
     name, hosts, folder, server, token = sys.argv[1:]
     lab, folder = Lab(name), Path(folder)
     kubelet = Kubelet(lab, Api(server, token, folder), lab.state / "pods")
-    logs = http.server.ThreadingHTTPServer((lab.lan(CONTROLLER), PORT), Logs)
+    logs = http.server.ThreadingHTTPServer((lab.lan(CONTROLLER), PORT), Streams)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(folder / "cert.pem", folder / "key.pem")
     logs.socket, logs.kubelet = context.wrap_socket(logs.socket, server_side=True), kubelet

@@ -21,6 +21,7 @@ from tests.support import processes
 from tests.support.lab import USER_ID
 
 IMAGE = "example.org/torch:test"
+IMAGE_WORKDIR = "/usr/share"
 BREAK_STREAMS = b"test: break the log streams"  # a line that ends every open log stream, as a rotation does
 
 _ENTER = """set -e
@@ -93,7 +94,8 @@ class Container:
         script = _ENTER.format(**names, user=USER_ID, mounts="\n".join(mounts))
         argv = [expand(word, env) for word in (*self._spec["command"], *self._spec.get("args", ()))]
         unshare = ("unshare", "--mount", "--uts", "--pid", "--fork", "--mount-proc", "--kill-child")
-        inside = ("sh", "-c", script, "sh", self._spec.get("workingDir", "/"), *map("=".join, env.items()), *argv)
+        self._place = (self._spec.get("workingDir", IMAGE_WORKDIR), *map("=".join, env.items()))
+        inside = ("sh", "-c", script, "sh", *self._place, *argv)
         command = self._lab.command_on(self._host, *unshare, *inside)
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         self._process, self.started = subprocess.Popen(command, **pipes), timestamp()
@@ -130,15 +132,23 @@ class Container:
         container |= {"state": state, "ready": False}
         return {"phase": phase, "podIP": address, "podIPs": [{"ip": address}], "containerStatuses": [container]}
 
+    def command(self, argv):
+        """What runs `argv` in the container, as its user and with its variables."""
+        enter = ("nsenter", f"--target={self._first_process()}", "--all", "--root", f"-S{USER_ID}", f"-G{USER_ID}")
+        return [*enter, "env", "-i", "-C", *self._place, *argv]
+
     def _signal(self, number):
-        """To the container's first process, which is below nsenter and unshare."""
         if self._process and not self.finished:
-            pid = self._process.pid
             with contextlib.suppress(OSError, IndexError):
-                for _ in range(2):
-                    pid = int(Path(f"/proc/{pid}/task/{pid}/children").read_text().split()[0])
-                if processes.find(pid):
+                if processes.find(pid := self._first_process()):
                     os.kill(pid, number)
+
+    def _first_process(self):
+        """It is below nsenter and unshare."""
+        pid = self._process.pid
+        for _ in range(2):
+            pid = int(Path(f"/proc/{pid}/task/{pid}/children").read_text().split()[0])
+        return pid
 
     def _collect(self):
         for line in self._process.stdout:

@@ -228,7 +228,11 @@ class Lab:
 
     def _wire(self, hosts, fast_link):
         members = [CONTROLLER, *hosts]
-        sh("ip", "-batch", "-", input="".join(f"netns add {self._netns(m)}\n" for m in ["switch", *members]))
+        sh("ip", "netns", "add", self._netns("switch"))
+        # Each host gets a small table of sockets (Linux 6.1), or each read of /proc/net/tcp walks the whole machine's.
+        add = "echo 2048 2>/dev/null >/proc/sys/net/ipv4/tcp_child_ehash_entries; exec ip -batch -"
+        names = "".join(f"netns add {self._netns(member)}\n" for member in members)
+        sh("nsenter", f"--net=/run/netns/{self._netns('switch')}", "sh", "-c", add, input=names)
         switch = ["link add lan up type bridge", "link add fast up type bridge"]
         inside = {host: ["link set lo up"] for host in members}
         for host, lines in inside.items():

@@ -17,9 +17,9 @@ class LeakCheck:
         self._before = processes.pids()
         self._mark = f"{OWNER_VARIABLE}={os.environ[OWNER_VARIABLE]}"
 
-    def leaked(self, patience=10.0):
-        """What was started since this check was made, and does not end within `patience` seconds."""
-        deadline = time.monotonic() + patience
+    def leaked(self, timeout=10.0):
+        """What was started since this check was made, and does not end within `timeout` seconds."""
+        deadline = time.monotonic() + timeout
         while True:
             new = filter(None, map(processes.find, processes.pids() - self._before))
             found = [process for process in new if self._is_leak(process)]

@@ -1,15 +1,21 @@
 """Tiny random language models, and a pipeline of adapters in one process."""
 
 import numpy as np
+import pytest
 
 from launcher.contract.checkpoint import read_checkpoint
+from launcher.contract.errors import Refused
 from launcher.serve.adapters import load_adapter
-from launcher.serve.step import Row, Sampling
-from tests.support.needs import need
+from launcher.serve.download import download
+from launcher.serve.step import Layout, Row
+from tests.support.needs import need, need_full_suite, need_module
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYERS = 5
 VOCABULARY = 320
+LAYOUT = Layout(blocks=24, block_size=4, context=24, max_batch=4)
+# Of the four texts, one has its blocks in one piece, and the others have them scattered.
+_TABLES = [[9, 3, 20, 5, 1, 13], [6, 7, 8], [23, 2, 11, 4, 0], [15, 14]]
 
 _SMALL = {
     "vocab_size": VOCABULARY,
@@ -92,17 +98,17 @@ _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": LAYE
 
 
 def real_model():
-    """Its folder in the hub's cache."""
-    from huggingface_hub import snapshot_download
-
+    """Returns its folder in the hub's cache, which is filled the first time."""
+    need_full_suite(f"the model {REAL_MODEL}")
     try:
-        return snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    except OSError as error:
+        return download(REAL_MODEL)
+    except Refused as error:
         need(False, f"the model {REAL_MODEL} ({error})")
 
 
 def tiny_model(architecture, folder, **settings):
     """Saves the model in `folder`, and returns it."""
+    need_module("transformers")
     import torch
     import transformers
 
@@ -154,7 +160,7 @@ def texts():
     return [random.integers(3, VOCABULARY, length).tolist() for length in (24, 9, 17, 6)]
 
 
-# Steps of (text, start, end): prompts in pieces, beside answers that join, regroup and leave.
+# Steps of (text, start, end): prompts in chunks, beside answers that join, regroup and leave.
 _STEPS = [
     [(0, 0, 9), (1, 0, 3)],
     [(1, 3, 4), (0, 9, 18), (3, 0, 1)],
@@ -169,21 +175,38 @@ _STEPS = [
 ]
 
 
-def pipeline(folder, *stages, dtype="float32"):
+def pipeline(folder, *stages, dtype="float32", layout=LAYOUT):
     """`stages` are pairs of an engine and a number of layers."""
     checkpoint, adapters, start = read_checkpoint(str(folder)), [], 0
     for engine, count in stages:
         adapters.append(load_adapter(engine, str(folder), checkpoint, range(start, start + count), dtype, "cpu"))
         start += count
+        if layout:
+            adapters[-1].reserve(layout)
     return adapters
 
 
+def some_and_all(architectures, usual, *rest):
+    """Parameters for a test: the usual ones, and the other architectures only with `-m long`."""
+    others = sorted(set(architectures) - {first for first, *_ in usual})
+    return [*usual, *(pytest.param(other, *rest, marks=pytest.mark.long) for other in others)]
+
+
 def worst_error(adapters, expected):
+    return np.max(_errors(adapters, expected))
+
+
+def typical_error(adapters, expected):
+    """For 16-bit kernels, whose rounding now and then sends a token to another expert. A wrong weight gives over 1."""
+    return np.median(_errors(adapters, expected))
+
+
+def _errors(adapters, expected):
     """Feeds `texts()` through, and compares with the whole model's logits for each, relative to their spread."""
     tokens, errors = texts(), []
     for step in _STEPS:
         asking = [(text, end) for text, start, end in step if (text, end) != (0, 9)]
-        rows = [Row(t, a, tokens[t][a:b], Sampling() if (t, b) in asking else None) for t, a, b in step]
+        rows = [Row(t, a, tokens[t][a:b], 1 if (t, b) in asking else 0, _TABLES[t]) for t, a, b in step]
         output = None
         for adapter in adapters:
             output = adapter.run(rows, output)
@@ -192,7 +215,7 @@ def worst_error(adapters, expected):
             if end == len(tokens[text]):
                 for adapter in adapters:
                     adapter.release(text)
-    return np.max(errors)
+    return errors
 
 
 def torch_logits(model):
@@ -206,5 +229,7 @@ def mlx_logits(folder):
     import mlx.core as mx
     from mlx_lm.utils import load_model
 
-    model, _ = load_model(folder)
+    from launcher.serve.adapters.mlx import _older_names
+
+    model, _ = load_model(folder, model_config=_older_names(read_checkpoint(str(folder)).config))
     return [np.array(model(mx.array([text]))[0].astype(mx.float32)) for text in texts()]

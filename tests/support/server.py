@@ -7,7 +7,7 @@ import subprocess
 import sys
 import urllib.request
 
-from launcher.ops.apiclient import ApiClient, ApiFailure
+from launcher.ops.api.client import ApiClient, ApiFailure
 from tests.support.sshd import free_port
 from tests.support.waiting import wait_until
 
@@ -57,7 +57,7 @@ def serving(folder, logs, *arguments, engines=("torch", "torch"), key=None, wait
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(free_port()),
         "WORLD_SIZE": str(len(engines)),
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "DDPCTL_LINK_KEY": os.urandom(8).hex(),
         "OMP_NUM_THREADS": "1",
         "DDPCTL_API_KEY": key or "",
     }

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tests.support import lab
 from tests.support.leaks import OWNER_VARIABLE
-from tests.support.needs import need, need_program
+from tests.support.needs import need, need_program, need_root
 from tests.support.waiting import wait_until
 
 # Each pytest worker has ports of its own, below those that the kernel hands out and those that jobs take.
@@ -35,6 +35,7 @@ def make_key(path, kind="ed25519", passphrase=""):
 
 def _with_password(argv, password, shadow):
     """sshd checks /etc/shadow, so it gets one of its own in a mount namespace."""
+    need_root()
     need(lab.available(), "root, to give an sshd a password file of its own")
     hashed = password and subprocess.check_output([need_program("openssl"), "passwd", "-6", password], text=True)
     shadow.write_text(f"root:{hashed.strip()}:20000::::::\n")
@@ -53,10 +54,11 @@ class Sshd:
         self.host_key = self.host_keys[key_kinds[0]]
         self.port = free_port()
         self.variables = {"HOME": str(self.home), OWNER_VARIABLE: os.environ.get(OWNER_VARIABLE, "none")}
+        self.variables["DDPCTL_CLAIMS"] = str(self.home / ".claims")  # and not this machine's /tmp
         self.mark = f"TEST_HOST={folder}"
         lines = [
             *settings,
-            *(["PasswordAuthentication yes"] * (password is not None)),
+            *([] if password is None else ["PasswordAuthentication yes"]),
             *(f"HostKey {folder}/host_{kind}" for kind in key_kinds),
             f"ListenAddress 127.0.0.1:{self.port}",
             f"AuthorizedKeysFile {self.authorized_keys}",

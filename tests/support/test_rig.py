@@ -6,7 +6,7 @@ import pytest
 from tests.support import lab
 from tests.support.cluster import NAMESPACES, LoopbackCluster
 from tests.support.leaks import LeakCheck
-from tests.support.needs import need
+from tests.support.needs import need, need_root
 from tests.support.waiting import wait_until
 
 DETACH = "setsid sleep 612 </dev/null >/dev/null 2>&1 &"
@@ -65,6 +65,7 @@ def test_a_host_can_be_cut_off_healed_and_rebooted(cluster):
 
 
 def test_only_a_lab_whose_owner_has_died_is_cleared(cluster):
+    need_root()
     need(lab.available(), NAMESPACES)
     code = "import os, tests.support.lab as l; print(l.Lab().up(1).name, flush=True); os._exit(0)"
     name = subprocess.check_output([sys.executable, "-c", code], cwd=lab.CHECKOUT, text=True).strip()

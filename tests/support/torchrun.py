@@ -45,7 +45,8 @@ def start(cluster, folder, ranks, *words):
         lines, count = [], 0
         while count < ranks and (line := run.stdout.readline()):
             lines.append(line)
-            count += bool(re.match(r"\[[\w-]+:\d+\] rank ", line))
+            if re.match(r"\[[\w-]+:\d+\] rank ", line):
+                count += 1
         run.kill()
         assert count == ranks, "".join(lines) + run.stderr.read()
 

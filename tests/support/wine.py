@@ -7,13 +7,15 @@ import subprocess
 from pathlib import Path
 
 from tests.support import processes
-from tests.support.cluster import run
+from tests.support.cluster import Cluster, run
 from tests.support.leaks import OWNER_VARIABLE
-from tests.support.needs import TOOLS, need, need_program
-from tests.support.sshd import Sshd
+from tests.support.needs import TOOLS, need, need_full_suite, need_program
+from tests.support.sshd import Client, Sshd
 
 WINDOWS = TOOLS / "windows"
 PYTHON = WINDOWS / "python/python.exe"
+TORCH_PYTHON = WINDOWS / "torch/Scripts/python.exe"  # a venv with PyPI's Windows torch and NumPy
+CPP_RUNTIME = "msvcp140,msvcp140_1,msvcp140_2,msvcp140_atomic_wait,vcruntime140,vcruntime140_1,concrt140"
 POWERSHELL = WINDOWS / "pwsh/powershell"
 
 
@@ -33,6 +35,7 @@ def _at_fixed_addresses():
 
 class Wine:
     def __init__(self, folder):
+        need_full_suite("Wine")
         self._wine, self._server = [*_at_fixed_addresses(), need_program("wine")], need_program("wineserver")
         template = WINDOWS / "prefix"
         need((template / "ready").exists(), "Wine with a Windows Python (.ci/setup.d/windows.sh)")
@@ -43,6 +46,9 @@ class Wine:
             "WINEPREFIX": str(folder / "prefix"),
             "WINEDEBUG": "-all",
             "WINEPATH": ";".join(map(windows_path, (POWERSHELL, PYTHON.parent))),
+            "KMP_AFFINITY": "disabled",  # torch's OpenMP asks for a processor layout that Wine does not give
+            # With Wine's own C++ runtime, Gloo's thread hangs in a collective. Python's folder has Microsoft's.
+            "WINEDLLOVERRIDES": f"{CPP_RUNTIME}=n,b",
             "LANG": "C.UTF-8",
             "PATH": "/usr/bin:/bin",
             "POWERSHELL_TELEMETRY_OPTOUT": "1",
@@ -55,9 +61,15 @@ class Wine:
         home = self.python("-c", "import os; print(os.getlogin())", check=True).stdout.strip()
         self.home = self.drive / "users" / home
 
-    def python(self, *args, env=None, **options):
+    def argv(self, *args, torch=False):
+        """The command that runs Windows Python, with or without torch. It needs `variables` as its environment."""
+        if torch:
+            need((WINDOWS / "torch/ready").exists(), "torch for Windows (.ci/setup.d/windows.sh)")
+        return [*self._wine, str(TORCH_PYTHON if torch else PYTHON), *map(str, args)]
+
+    def python(self, *args, torch=False, env=None, **options):
         """Run Windows Python to its end."""
-        argv = [*self._wine, PYTHON, *args]
+        argv = self.argv(*args, torch=torch)
         return run(argv, env={**self.variables, **(env or {})}, encoding="utf-8", errors="replace", **options)
 
     def session(self, shell="cmd", breakaway=True):
@@ -80,3 +92,14 @@ class Wine:
     def stop(self):
         for option in ("--kill", "--wait"):
             subprocess.run([self._server, option], env={**os.environ, **self.variables}, check=False)
+
+
+class WindowsHost(Cluster):
+    def __init__(self, folder, wine):
+        super().__init__(folder, 0)
+        self._client = Client(folder / "controller")
+        self.sshd = wine.sshd("box", self._client.public_key)
+        self._client.add("box", self.sshd)
+
+    def command(self, *argv):
+        return ["env", *map("=".join, self._client.variables.items()), *map(str, argv)]

@@ -10,7 +10,7 @@ import threading
 
 sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))))
 
-from launcher.host.system import windows_processes
+from launcher.host.system.windows import processes as windows_processes
 
 BREAKAWAY_OK = 0x800
 SUSPENDED, NO_WINDOW = 0x4, 0x08000000

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support import nvidia
 from tests.support.clocks import shift_clock
 from tests.support.needs import TOOLS, need_program
 from tests.support.setups import at_login, doctor, finding, measured, plain_project, seen
@@ -17,7 +18,7 @@ def test_ranks_follow_the_order_of_the_file_and_not_that_of_names_or_addresses(c
 def drifted(make_cluster):
     """Hosts whose torch and NCCL are the metadata that an installer leaves, which is what ddpctl reads."""
     cluster = make_cluster(3)
-    smi = "#!/bin/sh\ncase $1 in --query-gpu=*) echo '0, GPU-a, 81559, 81000, 0, NVIDIA H100';; esac\n"
+    smi = nvidia.program([nvidia.card(0)])
     for number, (torch, nccl) in enumerate([("2.13.0+cu130", "2.28.9"), ("2.13.0", "2.28.9"), ("2.12.1", "2.27.5")], 1):
         packages = f"torch-{torch}.dist-info nvidia_nccl_cu13-{nccl}.dist-info"
         cluster.on(

@@ -12,6 +12,7 @@ def test_a_firewall_with_only_ssh_and_the_master_port_open_is_named_by_pair_and_
     assert found["hosts"] == ["node2"]
     assert "reaches port 29501 on node1, but not a random port" in found["message"]
     assert "sudo ufw allow proto tcp from 10.77.0.0/24" in found["remedy"]
+    assert "bridge_port" not in found["remedy"]  # the bridge carries only torch
     paths = {(path["from"], path["to"]): path["ok"] for path in measured(report, "paths")["value"]}
     assert paths == {("node1", "node2"): True, ("node2", "node1"): False}
     assert measured(report, "detached process")["detail"] == "outlived its session on each host"

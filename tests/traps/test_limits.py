@@ -2,17 +2,10 @@
 
 import pytest
 
-from tests.support import setups
+from tests.support import nvidia, setups
 from tests.support.setups import at_login, doctor, finding, plain_project, seen
 
-# Written to the documented format of --format=csv,noheader,nounits: there is no GPU to ask.
-NVIDIA_SMI = """#!/bin/sh
-case $1 in
---query-gpu=index,uuid) printf '0, GPU-a\\n1, GPU-b\\n';;
---query-gpu=*) printf '0, GPU-a, 81559, 81000, 0, NVIDIA H100\\n1, GPU-b, 81559, 41000, 97, NVIDIA H100\\n';;
-*) echo '4312, GPU-b, 40000';;
-esac
-"""
+NVIDIA_SMI = nvidia.program([nvidia.card(0), nvidia.card(1, free=41000, busy=97)], [nvidia.app(4312, 1, 40000)])
 
 
 @pytest.fixture(scope="module")

@@ -7,8 +7,8 @@ import click
 from launcher.cli.options import Shared, verb
 
 if TYPE_CHECKING:
+    from launcher import Chat
     from launcher.cli.terminal import Terminal
-    from launcher.ops.chat import Chat
 
 
 @verb("chat")
@@ -28,18 +28,11 @@ def command(
       ddpctl chat
       ddpctl chat "Name three rivers"
     """
-    from launcher.ops.apiaccess import api_key, running_api
-    from launcher.ops.apiclient import ApiClient
-    from launcher.ops.chat import Chat
-    from launcher.ops.cluster import ssh_context
-
     interactive = not message and sys.stdin.isatty() and not shared.json
     question = "" if interactive else " ".join(message) or sys.stdin.buffer.read().decode(errors="replace").strip()
     if not interactive and not question:
         raise click.UsageError("There is nothing to ask: give a MESSAGE, or run this in a terminal.")
-    context = ssh_context(shared.cluster(), "chat")
-    with running_api(context) as url:
-        chat = Chat(ApiClient(url, api_key(context.config)), system, temperature=temperature, max_tokens=max_tokens)
+    with shared.cluster().chat(system=system, temperature=temperature, max_tokens=max_tokens) as chat:
         if interactive:
             _converse(chat, shared.terminal)
         elif shared.json:

@@ -12,6 +12,8 @@ def command(shared: Shared) -> int:
       ddpctl demo
     """
     from launcher.cli.outcome import report
-    from launcher.ops.demo import demo_config
+    from launcher.ops.cluster import Cluster
 
-    return report(shared.terminal, shared.cluster(config=demo_config(shared.hosts, shared.python)).run(replace=True))
+    terminal = shared.terminal
+    status = Cluster.demo(shared.hosts, python=shared.python, on_event=terminal.show, prompter=terminal.prompter())
+    return report(terminal, status)

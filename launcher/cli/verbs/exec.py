@@ -18,19 +18,17 @@ def command(shared: Shared, argv: tuple[str, ...]) -> int:
     """
     from launcher.cli.terminal import BOLD, RED
     from launcher.contract import wording
-    from launcher.ops.cluster import ssh_context
-    from launcher.ops.execute import execute
 
     terminal = shared.terminal
-    answers, findings = execute(ssh_context(shared.cluster(), "exec"), argv)
-    code = 3 if findings else min(max(answer.exit_code for answer in answers), 255)
+    executed = shared.cluster().exec(argv)
     if shared.json:
-        terminal.data({"ok": code == 0, "results": answers, "findings": findings})
-    for answer in () if shared.json else answers:
-        failed = f" (exit code {answer.exit_code})" if answer.exit_code else ""
-        terminal.say(f"== {wording.host_list(answer.hosts)}{failed}", RED if failed else BOLD, sys.stdout)
-        if answer.output:
-            terminal.say(answer.output.removesuffix("\n"), "", sys.stdout)
-    for finding in findings:
+        terminal.data({"ok": executed.exit_code == 0, **executed._asdict()})
+    else:
+        for result in executed.results:
+            failed = f" (exit code {result.exit_code})" if result.exit_code else ""
+            terminal.say(f"== {wording.host_list(result.hosts)}{failed}", RED if failed else BOLD, sys.stdout)
+            if result.output:
+                terminal.say(result.output.removesuffix("\n"), "", sys.stdout)
+    for finding in executed.findings:
         terminal.finding(finding)
-    return code
+    return executed.exit_code

@@ -8,28 +8,28 @@ from launcher.cli.options import Shared, verb
 
 
 @verb("forward")
-@click.option("--port", type=click.IntRange(0, 65535), metavar="N", help="Default: the API's own. 0: any free one.")
-def command(shared: Shared, port: int | None) -> int:
-    """Bring the job's API to this machine over SSH, until Ctrl-C.
+@click.argument("remote", required=False, metavar="[[HOST:]PORT]")
+@click.option("--port", type=click.IntRange(0, 65535), metavar="N", help="Here. Default: the same. 0: any free.")
+def command(shared: Shared, remote: str | None, port: int | None) -> int:
+    """Bring a port of a host, or else the job's API, to this machine, until Ctrl-C.
 
-    It prints the base URL for OpenAI clients, and listens on loopback only.
+    HOST is that of rank 0 by default. It listens on loopback only, and prints the URL: for the API, the base URL
+    for OpenAI clients.
 
     \b
     Example:
-      ddpctl forward --port 9000
+      ddpctl forward gpu2:6006
     """
     from launcher.cli.terminal import DIM
-    from launcher.ops.apiaccess import api_of, running_api
-    from launcher.ops.cluster import ssh_context
 
-    context = ssh_context(shared.cluster(), "forward")
-    local_port = api_of(context.config).port if port is None else port
-    with running_api(context, local_port) as url, contextlib.suppress(KeyboardInterrupt):
+    cluster = shared.cluster()
+    with cluster.forward(port, remote=remote) as forwarded, contextlib.suppress(KeyboardInterrupt):
         if shared.json:
-            shared.terminal.data({"url": url, "base_url": f"{url}/v1"})
+            shared.terminal.data(forwarded)
         else:
-            shared.terminal.say(f"{url}/v1", stream=sys.stdout)
-        shared.terminal.say(f"this leads to {context.job}. Ctrl-C ends the forwarding, and not the job", DIM)
+            shared.terminal.say(forwarded.url if remote else forwarded.base_url, stream=sys.stdout)
+        place = remote or cluster.config.job.name
+        shared.terminal.say(f"this leads to {place}. Ctrl-C ends the forwarding, and not the job", DIM)
         while True:
             time.sleep(3600)
     return 0

@@ -23,9 +23,18 @@ def command(shared: Shared, names: tuple[str, ...], hostfile: str | None, no_che
       ddpctl init mini1 ml@mini2 'gpu[01-04]'
     """
     from launcher.cli.checkup import show_init
-    from launcher.ops.init import Request, init
+    from launcher.ops.cluster import Cluster
 
     terminal = shared.terminal
-    request = Request((*shared.hosts, *names), hostfile, shared.config, shared.python, shared.name, not no_check)
-    show_init(terminal, init(request, terminal.show, terminal.prompter()))
+    written = Cluster.init(
+        (*shared.hosts, *names),
+        hostfile=hostfile,
+        path=shared.config,
+        python=shared.python,
+        name=shared.name,
+        check=not no_check,
+        on_event=terminal.show,
+        prompter=terminal.prompter(),
+    )
+    show_init(terminal, written)
     return 0

@@ -4,7 +4,14 @@ from launcher.cli.options import Shared, launch_options, verb
 @verb("run", takes_a_command=True)
 @launch_options
 def command(
-    shared: Shared, words: tuple[str, ...], replace: bool, force: bool, no_sync: bool, **sizes: int | None
+    shared: Shared,
+    words: tuple[str, ...],
+    replace: bool,
+    force: bool,
+    no_sync: bool,
+    gpus: int | None,
+    wait: bool,
+    **sizes: int | None,
 ) -> int:
     """Launch the job, stream its logs, and exit with its result.
 
@@ -16,4 +23,5 @@ def command(
     """
     from launcher.cli.outcome import report
 
-    return report(shared.terminal, shared.cluster(words, **sizes).run(replace=replace, force=force, sync=not no_sync))
+    cluster = shared.cluster(words, **sizes)
+    return report(shared.terminal, cluster.run(replace=replace, force=force, sync=not no_sync, gpus=gpus, wait=wait))

@@ -6,19 +6,23 @@ from launcher.cli.options import Shared, verb
 @verb("status")
 @click.option("--watch", is_flag=True, help="Keep it live until the run ends.")
 @click.option("--run", metavar="N", help="An earlier run. See `ddpctl runs`.")
-def command(shared: Shared, watch: bool, run: str | None) -> int:
+@click.option("--record", is_flag=True, help="Show the run's command, commit, packages and uncommitted diff.")
+def command(shared: Shared, watch: bool, record: bool, run: str | None) -> int:
     """Show the latest run, per host and rank.
 
-    Exits with 0 if it is running or has succeeded, else with 1.
+    Exits with 0 if it is queued, is running or has succeeded, else with 1.
 
     \b
     Example:
       ddpctl status --watch
     """
-    from launcher.ops.cluster import connect_early
-
     cluster = shared.cluster()
-    connect_early(cluster)
+    cluster.connect()  # the logins go on while the modules that draw are imported
+    if record:
+        from launcher.cli.record import show_record
+
+        show_record(shared.terminal, cluster.record(run))
+        return 0
     if watch:
         from launcher.cli.watching import keep_showing
 
@@ -29,4 +33,4 @@ def command(shared: Shared, watch: bool, run: str | None) -> int:
         from launcher.cli.tables import show, status_screen
 
         show(shared.terminal, status_screen(status := cluster.status(run)))
-    return 0 if status.state in ("starting", "running", "restarting", "succeeded") else 1
+    return 0 if status.state in ("queued", "starting", "running", "restarting", "succeeded") else 1

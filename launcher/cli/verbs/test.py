@@ -8,7 +8,7 @@ from launcher.cli.options import Shared, verb
 def command(shared: Shared, nodes: int | None) -> int:
     """Check the running API, or run an all-reduce on all hosts.
 
-    A job with [serve] or [api] gets real requests. For any other, every rank sums 8 MiB with the rest.
+    A server gets real requests. For any other, every rank sums 8 MiB with the rest.
 
     \b
     Example:

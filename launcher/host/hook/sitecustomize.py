@@ -1,4 +1,4 @@
-"""Lets a supervisor ask a rank where it stands. Python loads this by itself, before the user's script.
+"""Lets a supervisor ask a rank for its stack. Python loads this by itself, before the user's script.
 
 With P for the value of DDPCTL_STACK_FILE, P.pid names this process once it can answer. There are two ways to ask.
 
@@ -9,6 +9,12 @@ DDPCTL_HIDE names, and appends the stacks of all threads to P.stack, in faulthan
 interrupts: the main one, unless that blocks it.
 
 It also keeps a script that has finished from aborting as it exits: see `_let_gloo_finish`.
+
+Extensions are the modules of the package `_ddpctl`, beside this file. DDPCTL_HOOKS lists the ones to load, with commas:
+the supervisor sets it to the value that the process's plan has, followed by `EXTENSIONS` of `host/runs/stacks.py`. Each
+one's `install()` runs at start-up, in the rank and in every Python that it starts. For later moments it uses
+`after_import` and `around_init` of that package. The user's `sys.path` does not change, so an extension imports its
+siblings relatively, and nothing from `launcher`.
 
 This runs in the user's interpreter, of any Python 3 version: it uses no newer syntax, imports little, and lets no
 failure of its own reach the job.
@@ -29,13 +35,13 @@ if TYPE_CHECKING:
 
 MIN_SECRET = 4
 MAX_FRAMES = 100  # as in faulthandler
-GLOO_PATIENCE = 5.0  # seconds
-POLL = 0.2  # seconds between looks at a bell that is a plain file
+GLOO_TIMEOUT = 5.0  # seconds
+POLL = 0.2  # seconds between reads of the wake FIFO, where it has to be a plain file
 # The module `signal` would import a dozen others.
 signal = __import__("_signal" if "_signal" in sys.builtin_module_names else "signal")
 
 
-def _leave_paths() -> None:
+def _remove_own_folder_from_paths() -> None:
     def is_elsewhere(folder: str) -> bool:
         return os.path.normcase(os.path.abspath(folder)) != here
 
@@ -62,8 +68,15 @@ def _is_exiting(frame: "FrameType | None") -> bool:
 
 
 def _hide(text: str, secrets: "list[str]") -> str:
-    lines = [line for secret in secrets for line in secret.splitlines() if len(line) >= MIN_SECRET]
-    for form in sorted(lines + [repr(line)[1:-1] for line in lines], key=len, reverse=True):
+    """Hides the forms that `secret_forms` of `host/runs/lines.py` lists."""
+    import json
+
+    lines = [part for secret in secrets for line in secret.splitlines() for part in (line, line.strip())]
+    forms = []
+    for line in (line for line in lines if len(line) >= MIN_SECRET):
+        forms += [line, json.dumps(line)[1:-1], json.dumps(line, ensure_ascii=False)[1:-1]]
+        forms += [repr(line)[1:-1], repr(line + '"')[1:-2], ascii(line)[1:-1], repr(os.fsencode(line))[2:-1]]
+    for form in sorted(forms, key=len, reverse=True):
         text = text.replace(form, "***")
     return text
 
@@ -138,8 +151,8 @@ def _listen_on_posix(prefix: str, secrets: "list[str]") -> None:
 
     def wait() -> bool:
         try:
-            while os.path.samestat(os.fstat(bell), identity):
-                if os.read(bell, 256):
+            while os.path.samestat(os.fstat(wake_fifo), identity):
+                if os.read(wake_fifo, 256):
                     return True
                 time.sleep(POLL)
         except OSError:
@@ -153,13 +166,14 @@ def _listen_on_posix(prefix: str, secrets: "list[str]") -> None:
     faulthandler.register(signal.SIGURG, stacks, all_threads=False, chain=False)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=lambda: faulthandler.unregister(signal.SIGURG))
+    path = prefix + ".bell"  # the wake FIFO; running jobs of earlier releases have it under this name
     try:
-        os.mkfifo(prefix + ".bell.new", 0o600)
+        os.mkfifo(path + ".new", 0o600)
     except OSError:  # some file systems have no FIFOs
         pass
-    bell = os.open(prefix + ".bell.new", os.O_RDWR | os.O_CREAT, 0o600)
-    os.replace(prefix + ".bell.new", prefix + ".bell")
-    identity = os.fstat(bell)
+    wake_fifo = os.open(path + ".new", os.O_RDWR | os.O_CREAT, 0o600)
+    os.replace(path + ".new", path)
+    identity = os.fstat(wake_fifo)
     _answer_in_thread(prefix, secrets, wait)
 
 
@@ -175,15 +189,16 @@ def _gloo_is_running() -> bool:
 
 
 def _let_gloo_finish() -> None:
-    """Gloo's threads need the GIL to free a finished collective. One that still waits for it when Python shuts down
-    aborts the process, and `destroy_process_group` does not end them while anything else refers to the group.
+    """Waits at exit until none of Gloo's threads is running.
 
-    While we sleep they can have the GIL, so those that sleep too are idle, or wait for a peer.
+    They need the GIL to free a finished collective. One that still waits for it when Python shuts down aborts the
+    process, and `destroy_process_group` does not end them while anything else refers to the group. Sleeping releases
+    the GIL, so a thread that is not running after that is idle, or is waiting for a peer.
     """
     if "torch.distributed" not in sys.modules:
         return
     try:
-        deadline = time.monotonic() + GLOO_PATIENCE
+        deadline = time.monotonic() + GLOO_TIMEOUT
         time.sleep(0.005)
         while _gloo_is_running() and time.monotonic() < deadline:
             time.sleep(0.005)
@@ -192,7 +207,7 @@ def _let_gloo_finish() -> None:
 
 
 def _install() -> None:
-    atexit.register(_let_gloo_finish)  # first in, so it runs after the script's own
+    atexit.register(_let_gloo_finish)  # registered first, so it runs after the script's own handlers
     prefix = os.environ.pop("DDPCTL_STACK_FILE", "")
     secrets = [os.environ.get(name, "") for name in os.environ.pop("DDPCTL_HIDE", "").split(",")]
     if prefix:
@@ -204,9 +219,21 @@ def _install() -> None:
             pass
 
 
+def _import_extensions() -> "Callable[[], None]":
+    """Imports their package, while this folder is still on the path. Returns what loads them."""
+    names = [name for name in os.environ.get("DDPCTL_HOOKS", "").split(",") if name]
+    try:
+        package = __import__("_ddpctl") if names else None
+    except Exception:  # they need Python 3.7
+        package = None
+    return lambda: package.load(names) if package else None
+
+
 if __name__ == "sitecustomize":
-    _leave_paths()
+    _load_extensions = _import_extensions()
+    _remove_own_folder_from_paths()
     _install()
-    # The user's own takes our place. If there is none, `site` expects exactly the error that this raises.
+    _load_extensions()
+    # Load the user's own sitecustomize in place of this one. If there is none, `site` ignores the ImportError.
     _kept_alive = sys.modules.pop("sitecustomize")
     __import__("sitecustomize")

@@ -15,11 +15,11 @@ import time
 from launcher.contract.probes import Dial
 from launcher.contract.records import from_data, to_data
 from launcher.host import system as systems
-from launcher.host.probes import reach_all
-from launcher.host.rundir import take_lock, write_whole
+from launcher.host.net.probes import reach_all
+from launcher.host.runs.rundir import take_lock, write_whole
 
 LIFETIME = 180.0  # in case doctor is interrupted and never comes back
-PATIENCE = 30.0
+TIMEOUT = 30.0
 LOCK, BEGUN, ORDERS, RESULT = "lock", "begun", "orders.json", "result.json"
 
 
@@ -36,7 +36,7 @@ def main() -> None:
 def _wait_for_orders(folder: str) -> None:
     system = systems.current()
     argv, env = json.loads(system.receive_message())
-    take_lock(system, os.path.join(folder, LOCK), PATIENCE)
+    take_lock(system, os.path.join(folder, LOCK), TIMEOUT)
     write_whole(os.path.join(folder, BEGUN), "")
     deadline = time.monotonic() + LIFETIME
     while not os.path.exists(os.path.join(folder, ORDERS)):
@@ -44,4 +44,4 @@ def _wait_for_orders(folder: str) -> None:
             shutil.rmtree(folder, ignore_errors=True)
             return
         time.sleep(0.05)
-    subprocess.run([*argv, folder, "dial"], env=env, timeout=PATIENCE, start_new_session=True)
+    subprocess.run([*argv, folder, "dial"], env=env, timeout=TIMEOUT, start_new_session=True)

@@ -8,6 +8,7 @@ import os
 import sys
 import time
 
+MARK = "collective "
 ELEMENTS = 2**21  # of float32: 8 MiB
 
 
@@ -35,6 +36,6 @@ def main() -> None:
         total = values.cpu()
         seconds = time.perf_counter() - began
         right = torch.equal(total, pattern * world + world * (world - 1) // 2)
-        print("collective", json.dumps({"backend": backend, "right": right, "bytes": 4 * ELEMENTS, "seconds": seconds}))
+        print(MARK + json.dumps({"backend": backend, "right": right, "bytes": 4 * ELEMENTS, "seconds": seconds}))
     dist.barrier()
     dist.destroy_process_group()

@@ -6,7 +6,7 @@ import os
 import sys
 
 from launcher.host import system as systems
-from launcher.host.sweep import STALE_GRACE, end_all
+from launcher.host.runs.cleanup import STALE_GRACE, end_all
 
 
 def main() -> None:

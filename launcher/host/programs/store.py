@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import time
 
-from launcher.host.sockets import listen
+from launcher.host.net.sockets import listen
 
 
 def main() -> None:

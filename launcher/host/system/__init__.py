@@ -8,16 +8,16 @@ __all__ = ["TAG", "System", "current"]
 
 
 def current() -> System:
-    """This machine. Keep the result: it remembers what it spawned, and whether it is a supervisor."""
+    """Returns this machine's system. Keep it: it remembers what it spawned, and whether it is a supervisor."""
     platform: str = sys.platform  # in a variable, so that mypy checks every branch
     if platform == "win32":
-        from launcher.host.system.windows import Windows
+        from launcher.host.system.windows.system import Windows
 
         return Windows()
     if platform == "darwin":
-        from launcher.host.system.darwin import Darwin
+        from launcher.host.system.darwin.system import Darwin
 
         return Darwin()
-    from launcher.host.system.linux import Linux
+    from launcher.host.system.linux.system import Linux
 
     return Linux()

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import os
 import subprocess
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
-from launcher.contract.facts import Interface, Memory, PortHolder, Process, Usage
+from launcher.contract.facts import Family, Interface, Memory, PortHolder, Process, Usage
 
 TAG = "DDPCTL_TAG"  # in the environment of every rank, and so of its descendants
 
 
 class System(ABC):
-    family: str
+    family: Family
     cpu_sample = 0.1  # the fewest seconds over which `usage` shows a load
 
     # The machine
 
     @abstractmethod
     def machine_id(self) -> str:
-        """Equal for two agents exactly if they share a loopback interface."""
+        """Returns an id that is equal for two agents exactly if they share a loopback interface."""
 
     @abstractmethod
     def user(self) -> str: ...
@@ -29,19 +32,31 @@ class System(ABC):
 
     @abstractmethod
     def interfaces(self) -> list[Interface]:
-        """Those that are up and have an address, loopback included."""
+        """Lists the interfaces that are up and have an address, loopback included."""
 
     @abstractmethod
     def memory(self) -> Memory:
-        """Within this container's limit, if it has one."""
+        """Returns the total and the free memory, within this container's limit, if it has one."""
+
+    def metal_limit(self) -> int | None:
+        """Returns how many bytes the GPU of a Mac with Apple silicon may use."""
+        return None
+
+    def amd_gpus(self) -> tuple[Memory, ...]:
+        """Returns the memory of the AMD GPUs that have their own. Only Linux tells."""
+        return ()
+
+    def hides_listener(self, port: int) -> bool:
+        """Checks for a listener that would not keep a server from binding all addresses. Linux has no such."""
+        return False
 
     @abstractmethod
     def port_holder(self, port: int) -> PortHolder | None:
-        """Who listens on this TCP port."""
+        """Finds who listens on this TCP port."""
 
     @abstractmethod
     def connected_to(self, port: int, pids: Sequence[int]) -> set[int]:
-        """Those of `pids` that hold an established TCP connection whose far end has this port."""
+        """Returns those of `pids` that hold an established TCP connection whose far end has this port."""
 
     # Files and programs
 
@@ -49,26 +64,42 @@ class System(ABC):
     def lock(self, descriptor: int, *, shared: bool = False) -> bool:
         """Try to lock an open file until it is closed or its process dies. Never waits."""
 
+    def files_being_written(self) -> set[str]:
+        """Returns the real paths of the files that this user's processes have open for writing, where that is known."""
+        return set()
+
     @abstractmethod
     def tool_folders(self) -> list[str]:
-        """The usual places for programs that a non-interactive PATH lacks. They need not exist."""
+        """Lists the usual places for programs that a non-interactive PATH lacks. They need not exist."""
 
     @abstractmethod
     def pythons(self) -> list[str]:
-        """Existing interpreters, best first: on PATH, then venvs in the home, conda, Homebrew, pyenv and uv.
+        """Lists interpreters, best first: on PATH, then venvs in the home, conda, Homebrew, pyenv and uv.
 
         Never a stub that opens an installer.
         """
 
     @abstractmethod
     def venv_python(self, folder: str) -> str:
-        """Where a venv in `folder` keeps its interpreter."""
+        """Returns where a venv in `folder` keeps its interpreter."""
 
     @abstractmethod
     def name_problem(self, path: str) -> str | None:
-        """Why a file with this relative, /-separated path cannot exist here, if it cannot."""
+        """Says why a file with this relative, /-separated path cannot exist here, if it cannot."""
 
     # Processes
+
+    def prepare_to_detach(self) -> AbstractContextManager[object]:
+        """Makes `detach` cheaper until the result is closed, where the system can. Call it before any thread starts."""
+        return nullcontext()
+
+    def stay_awake(self) -> None:  # noqa: B027 (a Linux host is not put to sleep for being idle)
+        """Keeps the machine from sleeping, for the life of this process. It may be called again."""
+
+    def detach(self, library: str, module: str, argument: str, message: bytes, log_path: str) -> None:
+        """Runs the `main()` of a shipped module with one argument, detached as `spawn_detached` describes."""
+        argv = [sys.executable, "-I", "-S", "-X", "utf8", os.path.join(library, "run.py"), module, argument]
+        self.spawn_detached(argv, message, log_path)
 
     @abstractmethod
     def spawn_detached(self, argv: Sequence[str], message: bytes, log_path: str) -> None:
@@ -82,7 +113,7 @@ class System(ABC):
 
     @abstractmethod
     def become_supervisor(self) -> None:
-        """For the life of this process: adopt orphans, raise the open-files limit and keep the machine awake."""
+        """Adopts orphans, raises the open-files limit and keeps the machine awake, for the life of this process."""
 
     @abstractmethod
     def spawn(self, argv: Sequence[str], cwd: str, env: Mapping[str, str]) -> subprocess.Popen[bytes]:
@@ -97,15 +128,15 @@ class System(ABC):
 
     @abstractmethod
     def identify(self, pid: int) -> Process | None:
-        """None if there is no such process, or only its zombie."""
+        """Identifies the process with this pid. Returns None if there is none, or only its zombie."""
 
     def alive(self, process: Process) -> bool:
-        """Whether that very process still runs, and not a later one with its pid."""
+        """Checks whether that very process still runs, and not a later one with its pid."""
         return self.identify(process.pid) == process
 
     @abstractmethod
     def tagged(self, prefix: str, roots: Sequence[Process] = ()) -> dict[Process, str]:
-        """Every live process whose tag starts with `prefix`, the live `roots`, and the descendants of both.
+        """Finds every live process whose tag starts with `prefix`, the live `roots`, and the descendants of both.
 
         In a supervisor, the orphans that it adopted too. Never the caller. Each maps to its own tag, else its
         nearest ancestor's, else "".
@@ -122,9 +153,18 @@ class System(ABC):
     @abstractmethod
     def usage(self, pid: int) -> Usage | None: ...
 
+    def private_memory(self, pid: int) -> int:
+        """Counts the bytes that the process's end would add to the available memory."""
+        usage = self.usage(pid)
+        return usage.memory_bytes if usage else 0
+
+    def identify_own(self, pid: int, tag: str) -> Process | None:
+        """Identifies the process with this tag that knows itself as `pid`. In a container it has another outside."""
+        return self.identify(pid)
+
     @abstractmethod
     def signal_name(self, returncode: int) -> str | None:
-        """The signal (on Windows, the crash) that `Popen.returncode` stands for, if any."""
+        """Names the signal (on Windows, the crash) that `Popen.returncode` stands for, if any."""
 
     @abstractmethod
     def request_stack(self, process: Process) -> None:

@@ -10,7 +10,7 @@ from launcher.contract.facts import Process
 def with_descendants(
     founders: Iterable[Process], parents: dict[Process, int], tags: dict[Process, str]
 ) -> dict[Process, str]:
-    """The live `founders` and all below them, each with its own tag, else its nearest ancestor's, else ""."""
+    """Returns the live `founders` and all below them, each with its own tag, else its nearest ancestor's, else ""."""
     children: dict[int, list[Process]] = {}
     for process, parent in parents.items():
         children.setdefault(parent, []).append(process)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterable
 
 CONDA_NAMES = ("miniforge3", "miniconda3", "anaconda3", "mambaforge", "micromamba", "miniconda", "conda", ".conda")
@@ -10,12 +11,12 @@ VENV_SHELVES = (".virtualenvs", ".venvs", "venvs", "envs", "Envs")
 
 
 def path_folders() -> list[str]:
-    """Relative entries are left out: they would make the answer depend on the current folder."""
+    """Lists PATH's absolute folders. A relative one would make the answer depend on the current folder."""
     return [folder for folder in os.get_exec_path() if os.path.isabs(folder)]
 
 
 def entries(folder: str, prefix: str = "") -> list[str]:
-    """Paths in `folder`, the highest version first; none if it cannot be listed."""
+    """Lists the paths in `folder`, the highest version first; none if it cannot be listed."""
     try:
         names = [name for name in os.listdir(folder) if name.startswith(prefix)]
     except OSError:
@@ -23,6 +24,11 @@ def entries(folder: str, prefix: str = "") -> list[str]:
     names.sort()
     names.sort(key=_numbers, reverse=True)
     return [os.path.join(folder, name) for name in names]
+
+
+def uv_pythons(folder: str) -> list[str]:
+    """Lists the folders of uv's Pythons without its links, such as cpython-3.13-..., which Windows' sshd may refuse."""
+    return [path for path in entries(folder) if os.path.basename(path).count(".") >= 2]
 
 
 def home_venvs(home: str) -> list[str]:
@@ -46,13 +52,19 @@ def conda_environments(home: str, roots: Iterable[str]) -> list[str]:
 
 
 def distinct_programs(paths: Iterable[str]) -> list[str]:
-    """The first name of each interpreter that exists. A venv is its own, though it links to another's program."""
+    """Keeps the first name of each interpreter that exists. A venv counts apart from the Python that it links to."""
     found: dict[str, str] = {}
     for path in paths:
         if os.path.isfile(path) and os.access(path, os.X_OK):
             prefix = os.path.dirname(os.path.dirname(path))
             found.setdefault(os.path.realpath(prefix if _is_venv(prefix) else path), path)
     return list(found.values())
+
+
+def running_program() -> str:
+    """Names this Python as a firewall knows it. A venv's, and that of a macOS framework, only start another."""
+    bundle = os.path.join(sys.base_prefix, "Resources", "Python.app")
+    return os.path.realpath(bundle if os.path.isdir(bundle) else getattr(sys, "_base_executable", sys.executable))
 
 
 def _is_venv(folder: str) -> bool:

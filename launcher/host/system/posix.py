@@ -10,7 +10,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from launcher.contract.facts import Process
-from launcher.host import bell
 from launcher.host.system import places
 from launcher.host.system.base import TAG, System
 
@@ -130,7 +129,7 @@ class Posix(System):
             self._signal(process, signal.SIGURG)
 
     def wake_hook(self, process: Process, prefix: str) -> bool:
-        return bell.ring(prefix)
+        return wake_hook(prefix)
 
     def _signal(self, process: Process, number: int) -> None:
         if self.alive(process):
@@ -156,8 +155,17 @@ def user_name(uid: int) -> str:
         return str(uid)
 
 
+def wake_hook(prefix: str) -> bool:
+    """Writes to the FIFO on which a rank's hook waits. Returns False if the hook with this `prefix` does not listen."""
+    try:
+        with open(os.open(prefix + ".bell", os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK), "wb", buffering=0) as fifo:
+            return bool(fifo.write(b"?"))
+    except OSError:
+        return False
+
+
 def tag_among(variables: bytes) -> str:
-    """The tag in a block of NUL-separated NAME=VALUE entries, or ""."""
+    """Returns the tag in a block of NUL-separated NAME=VALUE entries, or ""."""
     _, found, rest = (b"\0" + variables).partition(b"\0" + TAG.encode() + b"=")
     return os.fsdecode(rest.partition(b"\0")[0]) if found else ""
 

@@ -11,7 +11,7 @@ CREATE_NO_WINDOW = 0x08000000
 
 
 def output_of(argv: Sequence[str], timeout: float = 10.0) -> str:
-    """Its stdout, whatever its exit code; "" if it cannot start or does not end in time."""
+    """Runs a tool and returns its stdout, whatever its exit code; "" if it cannot start or does not end in time."""
     try:
         tool = subprocess.Popen(
             argv,

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
-from launcher.remote.channel import Prompter
+from launcher.contract.prompter import Prompter
 from launcher.remote.ssh.failures import LoginRefused
 from launcher.remote.ssh.target import Target
 
@@ -24,15 +24,18 @@ class Login:
 
 
 class Answers:
-    """A secret that was just typed is tried by one login alone, so a typo cannot lock an account on every host."""
+    """Asks the user for one login at a time, and remembers the answers.
+
+    A secret that was just typed is tried by one login alone, so a typo cannot lock an account on every host.
+    """
 
     def __init__(self, prompter: Prompter) -> None:
         self._prompter = prompter
         self._changed = threading.Condition()
-        self._floor: Login | None = None  # who may talk to the user
-        self._on_trial: tuple[str, str] | None = None  # its question, and the user's answer
+        self._asker: Login | None = None  # the login whose turn it is to ask the user
+        self._unverified: tuple[str, str] | None = None  # its question, and the user's answer
         self._secrets: dict[Hashable, str] = {}
-        self._verdicts: dict[str, bool] = {}
+        self._trusted: dict[str, bool] = {}
         self._told: set[str] = set()
         self._advised = False
 
@@ -42,7 +45,7 @@ class Answers:
         try:
             yield login
         except LoginRefused as refusal:
-            question = self._on_trial[0] if self._on_trial else ""
+            question = self._unverified[0] if self._unverified else ""
             # A jump host's password was right, if it is the host behind it that refused.
             if "@" not in question or (refusal.account or "") in question:
                 wrong = question
@@ -52,46 +55,46 @@ class Answers:
                 login.ended = True
                 self._changed.notify_all()
             if not login.waiting:
-                self._leave_floor(login, wrong)
+                self._end_turn(login, wrong)
 
     def answer(self, login: Login, question: str, style: str = "") -> str | None:
-        """`style` is ssh's SSH_ASKPASS_PROMPT. None declines."""
+        """Returns the answer to a question, or None to decline. `style` is ssh's SSH_ASKPASS_PROMPT."""
         login.waiting = True
         try:
             with self._changed:
                 # In one step, so that the login that was refused is the one that asks again.
-                self._leave_floor(login, wrong=question)
-                self._changed.wait_for(lambda: self._floor is None or login.ended)
+                self._end_turn(login, wrong=question)
+                self._changed.wait_for(lambda: self._asker is None or login.ended)
                 if login.ended:
                     return None
-                self._floor = login
+                self._asker = login
             try:
                 return self._decide(login, question, style)
             finally:
-                if self._on_trial is None or login.ended:
-                    self._leave_floor(login, wrong=question)
+                if self._unverified is None or login.ended:
+                    self._end_turn(login, wrong=question)
         finally:
             login.waiting = False
 
     def await_quiet(self, timeout: float) -> bool:
-        """Whether no question is open. A login begun during one would only queue, and use up sshd's patience."""
+        """Waits until no question is open. A login begun during one would queue, and use up sshd's LoginGraceTime."""
         with self._changed:
-            return self._changed.wait_for(lambda: self._floor is None, timeout)
+            return self._changed.wait_for(lambda: self._asker is None, timeout)
 
     def tell(self, text: str) -> None:
         if text not in self._told:
             self._told.add(text)
             self._prompter.tell(text)
 
-    def _leave_floor(self, login: Login, wrong: str | None = None) -> None:
-        """The secret on trial is kept, unless it answered the question `wrong`."""
+    def _end_turn(self, login: Login, wrong: str | None = None) -> None:
+        """Lets the next login ask, and stores the unverified secret unless it answered the question `wrong`."""
         with self._changed:
-            if self._floor is not login:
+            if self._asker is not login:
                 return
-            if self._on_trial and self._on_trial[0] != wrong:
-                question, secret = self._on_trial
+            if self._unverified and self._unverified[0] != wrong:
+                question, secret = self._unverified
                 self._secrets.update(dict.fromkeys(_scopes(login, question), secret))
-            self._floor = self._on_trial = None
+            self._asker = self._unverified = None
             self._changed.notify_all()
 
     def _decide(self, login: Login, question: str, style: str) -> str | None:
@@ -110,9 +113,9 @@ class Answers:
     def _trusts(self, question: str) -> bool:
         # The first two lines name the host and its key. Many logins may ask about one jump host.
         subject = "\n".join(question.splitlines()[:2])
-        if subject not in self._verdicts:
-            self._verdicts[subject] = self._prompter.confirm(re.sub(r" ?\(yes/no.*", "?", question))
-        return self._verdicts[subject]
+        if subject not in self._trusted:
+            self._trusted[subject] = self._prompter.confirm(re.sub(r" ?\(yes/no.*", "?", question))
+        return self._trusted[subject]
 
     def _secret(self, login: Login, question: str, password: bool) -> str:
         scopes = _scopes(login, question)
@@ -126,9 +129,9 @@ class Answers:
             elif not password:
                 self.tell("To be spared this question, load the key with `ssh-add`.")
             secret = self._prompter.secret(question)
-            self._on_trial = question, secret
+            self._unverified = question, secret
             if not secret:
-                self._leave_floor(login)
+                self._end_turn(login)
         else:
             self._secrets[scopes[0]] = secret
         login.asked.add(question)
@@ -136,5 +139,7 @@ class Answers:
 
 
 def _scopes(login: Login, question: str) -> list[Hashable]:
-    """Where an answer is filed, narrowest first. Hosts on forwarded ports of one address ask in the same words."""
-    return [(login.target, question), question, *(["any password"] if _PASSWORD.fullmatch(question) else [])]
+    """Returns the keys under which an answer is stored, narrowest first."""
+    # Hosts on forwarded ports of one address ask in the same words, so the narrowest key includes the target.
+    scopes: list[Hashable] = [(login.target, question), question]
+    return [*scopes, "any password"] if _PASSWORD.fullmatch(question) else scopes

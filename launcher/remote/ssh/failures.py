@@ -3,21 +3,21 @@
 from launcher.remote.ssh.target import Target
 
 
-class Failure(Exception):
+class ConnectFailure(Exception):
     def __init__(self, cause: str, remedy: str | None) -> None:
         super().__init__(cause)
         self.cause, self.remedy = cause, remedy
 
 
-class Silent(Failure):
+class Silent(ConnectFailure):
     """Nothing came back in time."""
 
 
-class Dropped(Failure):
+class Dropped(ConnectFailure):
     """The server hung up before it greeted us, as sshd does when it is over MaxStartups. Worth another try."""
 
 
-class LoginRefused(Failure):
+class LoginRefused(ConnectFailure):
     """The server accepted none of our keys or passwords."""
 
     def __init__(self, cause: str, remedy: str | None, account: str | None = None) -> None:
@@ -29,26 +29,28 @@ class NeedsSystemSsh(Exception):
     """paramiko did not get in, but ssh may. If it does not either, its verdict is the one to report."""
 
 
-def cancelled() -> Failure:
-    return Failure("the connection was cancelled", None)
+def cancelled() -> ConnectFailure:
+    return ConnectFailure("the connection was cancelled", None)
 
 
-def unknown_name(hostname: str) -> Failure:
-    return Failure(
+def unknown_name(hostname: str) -> ConnectFailure:
+    return ConnectFailure(
         f"the name {hostname} does not resolve",
         "check its spelling, use the host's IP address, or give it a HostName in ~/.ssh/config",
     )
 
 
-def refused(place: str) -> Failure:
-    return Failure(
+def refused(place: str) -> ConnectFailure:
+    return ConnectFailure(
         f"{place} refused the connection",
         "start sshd on the host (on a Mac, turn on Remote Login), or give its port as host:port",
     )
 
 
-def no_route(place: str, reason: str) -> Failure:
-    return Failure(f"cannot reach {place}: {reason}", "check that the host is on, and on this machine's network or VPN")
+def no_route(place: str, reason: str) -> ConnectFailure:
+    return ConnectFailure(
+        f"cannot reach {place}: {reason}", "check that the host is on, and on this machine's network or VPN"
+    )
 
 
 def silent(place: str, seconds: float) -> Silent:

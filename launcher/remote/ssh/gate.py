@@ -10,7 +10,7 @@ from typing import TypeVar
 from launcher.remote.ssh.failures import Dropped, Silent, cancelled
 
 WIDTH = 8  # sshd starts dropping at 10 by default
-PATIENCE = 4.0  # seconds of being dropped, with no one else getting through either
+TIMEOUT = 4.0  # seconds of being dropped, with no one else getting through either
 MAX_TRIES = 20
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ class Gate:
             except Dropped:
                 tries += 1
                 first_drop = first_drop or time.monotonic()
-                if tries == MAX_TRIES or time.monotonic() > max(first_drop, self._last_success or 0) + PATIENCE:
+                if tries == MAX_TRIES or time.monotonic() > max(first_drop, self._last_success or 0) + TIMEOUT:
                     raise
             self._closed.wait(random.uniform(0.5, 1) * min(1.0, 0.1 * 2**tries))
 

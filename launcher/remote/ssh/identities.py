@@ -15,21 +15,21 @@ from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
 from cryptography.hazmat.primitives.asymmetric.rsa import RSAPrivateKey
 from cryptography.hazmat.primitives.serialization import load_pem_private_key, load_ssh_private_key
 
-from launcher.remote.ssh.settings import Settings
+from launcher.remote.ssh.settings import SshSettings
 
 _ORDINARY = ("ssh-ed25519", "ssh-rsa", "ecdsa-sha2-nistp256", "ecdsa-sha2-nistp384", "ecdsa-sha2-nistp521")
 
 
-class _SharedAgent(paramiko.Agent):
-    """One connection for all hosts. The agent's protocol has no request ids, so callers take turns."""
+class _AgentKey(paramiko.AgentKey):
+    """Signs under a lock, because all hosts share one connection to the agent and its protocol has no request ids."""
 
-    def __init__(self) -> None:
-        self._turn = threading.Lock()
-        super().__init__()
+    def __init__(self, agent: paramiko.Agent, blob: bytes, lock: threading.Lock) -> None:
+        super().__init__(agent, blob)
+        self._signing = lock
 
-    def _send_message(self, message: Any) -> Any:
-        with self._turn:
-            return super()._send_message(message)  # type: ignore[misc]
+    def sign_ssh_data(self, data: Any, algorithm: str | None = None) -> Any:
+        with self._signing:
+            return super().sign_ssh_data(data, algorithm)
 
 
 class Identities:
@@ -41,8 +41,8 @@ class Identities:
         self._agent: paramiko.Agent | None = None
         self._held: list[paramiko.PKey] | None = None
 
-    def keys(self, settings: Settings) -> Iterator[paramiko.PKey]:
-        """In ssh's order: the agent's keys that the settings name, its other keys, and then the files."""
+    def keys(self, settings: SshSettings) -> Iterator[paramiko.PKey]:
+        """Yields keys in ssh's order: the agent's that the settings name, its others, and then the files."""
         paths = settings.identity_files
         held = self._agent_keys()
         named = {_public_blob(path) for path in paths} if held else set()
@@ -55,7 +55,7 @@ class Identities:
             if key is not None and all(key.asbytes() != other.asbytes() for other in offered):
                 yield key
 
-    def complete(self, settings: Settings) -> bool:
+    def complete(self, settings: SshSettings) -> bool:
         """Whether `keys` holds all that ssh would try, with none that is encrypted or on a hardware token."""
         held = {key.asbytes() for key in self._agent_keys()}
         if self._agent and len(self._agent.get_keys()) > len(self._agent_keys()):
@@ -71,8 +71,9 @@ class Identities:
         with self._lock:
             if self._held is None:
                 try:
-                    self._agent = _SharedAgent()
-                    self._held = [key for key in self._agent.get_keys() if key.get_name() in _ORDINARY]
+                    self._agent, signing = paramiko.Agent(), threading.Lock()
+                    usable = [key for key in self._agent.get_keys() if key.get_name() in _ORDINARY]
+                    self._held = [_AgentKey(self._agent, key.asbytes(), signing) for key in usable]
                 except (paramiko.SSHException, OSError):
                     self._held = []
             return self._held
@@ -102,7 +103,7 @@ def _load(path: str) -> paramiko.PKey | None:
 
 
 def _parse(data: bytes) -> paramiko.PKey:
-    """paramiko's own loader misreads some ECDSA keys, and spends 0.2 s testing an RSA key's primes; ssh does not."""
+    """Parses a private key. paramiko's loader misreads some ECDSA keys, and spends 0.2 s on an RSA key's primes."""
     load = load_ssh_private_key if b"BEGIN OPENSSH PRIVATE KEY" in data else load_pem_private_key
     key = load(data, None, unsafe_skip_rsa_key_validation=True)
     if isinstance(key, RSAPrivateKey):

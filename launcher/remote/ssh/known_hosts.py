@@ -16,7 +16,7 @@ class HostKey(NamedTuple):
     blob: bytes
 
 
-class _File:
+class _KnownHostsFile:
     def __init__(self, path: str) -> None:
         self.named: dict[str, list[HostKey]] = {}
         self.hashed: list[tuple[bytes, bytes, HostKey]] = []
@@ -53,7 +53,7 @@ class KnownHosts:
     """Reads each file once."""
 
     def __init__(self) -> None:
-        self._files: dict[str, _File] = {}
+        self._files: dict[str, _KnownHostsFile] = {}
         self._lock = threading.Lock()
 
     def keys(self, name: str, paths: Iterable[str]) -> list[HostKey]:
@@ -61,7 +61,7 @@ class KnownHosts:
             files = [self._read(path) for path in paths]
         return [key for file in files for key in file.keys(name) if not any(key.blob in f.revoked for f in files)]
 
-    def _read(self, path: str) -> _File:
+    def _read(self, path: str) -> _KnownHostsFile:
         if path not in self._files:
-            self._files[path] = _File(path)
+            self._files[path] = _KnownHostsFile(path)
         return self._files[path]

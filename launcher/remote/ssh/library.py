@@ -1,4 +1,4 @@
-"""The plain case, through Fabric and paramiko: no process per host, and a cheaper handshake.
+"""Connects through Fabric and paramiko, which needs no process per host and makes a cheaper handshake.
 
 This succeeds only where ssh would. On any doubt it raises NeedsSystemSsh.
 """
@@ -11,15 +11,16 @@ from typing import Any
 
 import fabric
 import paramiko
-from paramiko.common import cMSG_CHANNEL_REQUEST
 
 from launcher.remote.ssh import failures
 from launcher.remote.ssh.answers import Answers
 from launcher.remote.ssh.authentication import Authentication
 from launcher.remote.ssh.identities import Identities
 from launcher.remote.ssh.known_hosts import HostKey
-from launcher.remote.ssh.settings import LOGIN_TIMEOUT, Settings
+from launcher.remote.ssh.settings import LOGIN_TIMEOUT, SshSettings
 from launcher.remote.ssh.tcp import Wire
+
+log = logging.getLogger(__name__)
 
 LOGGER = "launcher.paramiko"
 WINDOW = 4 << 20  # also the most that a slow reader can make us hold for one host
@@ -30,7 +31,7 @@ _BROKEN = (paramiko.SSHException, EOFError, OSError)
 
 
 class _Transport(paramiko.Transport):
-    def restrict(self, settings: Settings, known: Sequence[HostKey]) -> None:
+    def restrict(self, settings: SshSettings, known: Sequence[HostKey]) -> None:
         """Offer only what the user's ssh would: paramiko's own lists still hold CBC, 3DES and MD5."""
         options = self.get_security_options()
         kinds = {key.kind for key in known}
@@ -45,26 +46,18 @@ class _Transport(paramiko.Transport):
         signatures = settings.algorithms("pubkeyacceptedalgorithms") + settings.algorithms("pubkeyacceptedkeytypes")
         self.disabled_algorithms = {"pubkeys": [name for name in self.preferred_pubkeys if name not in signatures]}
 
-    def start_command(self, channel: paramiko.Channel, command: str) -> None:
-        """Like exec_command, less the round trip of waiting for the reply. On a refusal paramiko closes the channel."""
-        request = paramiko.Message()
-        request.add_byte(cMSG_CHANNEL_REQUEST)
-        request.add_int(channel.remote_chanid)
-        request.add_string("exec")
-        request.add_boolean(True)
-        request.add_string(command)
-        self._send_user_message(request)  # type: ignore[attr-defined]
-
 
 class _OnlyKnown(paramiko.MissingHostKeyPolicy):
     """Takes the place of Fabric's policy, which accepts any key."""
 
-    def __init__(self, known: Sequence[HostKey]) -> None:
+    def __init__(self, host: str, known: Sequence[HostKey]) -> None:
+        self._host = host
         self._blobs = {key.blob for key in known}
 
     def missing_host_key(self, client: paramiko.SSHClient, hostname: str, key: paramiko.PKey) -> None:
         if key.asbytes() not in self._blobs:
-            raise failures.NeedsSystemSsh
+            raise failures.NeedsSystemSsh("the host key is not one of those in known_hosts")
+        log.debug("%s: its host key, %s %s, is in known_hosts", self._host, key.get_name(), key.fingerprint)
 
 
 class LibraryChannel:
@@ -125,7 +118,7 @@ class Library:
         logger.setLevel(logging.CRITICAL)
         self._identities = Identities()
 
-    def open(self, wire: Wire, settings: Settings, known: Sequence[HostKey], command: str) -> LibraryChannel:
+    def open(self, wire: Wire, settings: SshSettings, known: Sequence[HostKey], command: str) -> LibraryChannel:
         def make_transport(sock: Wire, **_: Any) -> _Transport:
             transport = _Transport(sock, default_window_size=WINDOW)
             transport.restrict(settings, known)
@@ -150,24 +143,24 @@ class Library:
             },
         )
         connection.client.set_log_channel(LOGGER)
-        connection.client.set_missing_host_key_policy(_OnlyKnown(known))
+        connection.client.set_missing_host_key_policy(_OnlyKnown(settings.target.host, known))
         try:
             session = connection.create_session()
-            connection.transport.start_command(session, command)
+            session.exec_command(command)
         except Exception as error:
             transport = connection.client.get_transport()
             wire.hang_up()
             connection.client.close()
-            if isinstance(error, failures.Failure):
+            if isinstance(error, failures.ConnectFailure):
                 raise
-            raise _verdict(error, settings, greeted=not transport or bool(transport.remote_version)) from error
+            raise _as_failure(error, settings, greeted=not transport or bool(transport.remote_version)) from error
         return LibraryChannel(connection, wire, session)
 
     def close(self) -> None:
         self._identities.close()
 
 
-def _verdict(error: Exception, settings: Settings, greeted: bool) -> Exception:
+def _as_failure(error: Exception, settings: SshSettings, greeted: bool) -> Exception:
     cause = error.__context__ or error
     if not greeted and isinstance(cause, TimeoutError):
         return failures.silent(settings.place, settings.connect_timeout)
@@ -179,4 +172,4 @@ def _verdict(error: Exception, settings: Settings, greeted: bool) -> Exception:
 def _common(wanted: Iterable[str], supported: Iterable[str]) -> list[str]:
     if common := [name for name in wanted if name in supported]:
         return common
-    raise failures.NeedsSystemSsh
+    raise failures.NeedsSystemSsh("it has none of the algorithms that the settings allow")

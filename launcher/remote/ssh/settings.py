@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from launcher.remote.ssh.failures import Failure
+from launcher.remote.ssh.failures import ConnectFailure
 from launcher.remote.ssh.target import Target
 
 CONNECT_TIMEOUT = 7.0  # seconds; enough for the SYNs sent after 0, 1 and 3 s
@@ -28,7 +28,7 @@ _PLAIN_VALUES: Mapping[str, tuple[str, ...]] = {
 
 
 @dataclass(frozen=True)
-class Settings:
+class SshSettings:
     target: Target
     values: Mapping[str, str]
     identities: tuple[str, ...]
@@ -82,21 +82,23 @@ class Settings:
         return [_expand(path) for path in self.identities]
 
     @property
-    def plain(self) -> bool:
-        """Whether paramiko can honour all of these settings."""
-        if any(self.values.get(key, values[0]) not in values for key, values in _PLAIN_VALUES.items()):
-            return False
+    def unsupported(self) -> str | None:
+        """Names a setting that paramiko cannot honour, if there is one."""
+        for key, values in _PLAIN_VALUES.items():
+            if self.values.get(key, values[0]) not in values:
+                return key
         # ssh prints paths with their tokens unexpanded, and its lists of files with no quoting.
-        paths = [*self.known_hosts_files, *self.identity_files]
-        if any("%" in path or "${" in path or not os.path.isabs(path) for path in paths):
-            return False
-        return not any(os.path.exists(f"{path}-cert.pub") for path in self.identity_files)
+        for path in (*self.known_hosts_files, *self.identity_files):
+            if "%" in path or "${" in path or not os.path.isabs(path):
+                return f"the path {path}"
+        certificates = (f"{path}-cert.pub" for path in self.identity_files)
+        return next(filter(os.path.exists, certificates), None)
 
     def algorithms(self, key: str) -> list[str]:
         return self.values.get(key, "").split(",")
 
 
-def read_settings(ssh: str, target: Target) -> Settings:
+def read_settings(ssh: str, target: Target) -> SshSettings:
     try:
         done = subprocess.run(
             [ssh, "-G", "-T", *target.arguments()],
@@ -105,7 +107,7 @@ def read_settings(ssh: str, target: Target) -> Settings:
             timeout=RESOLVE_TIMEOUT,
         )
     except subprocess.TimeoutExpired:
-        raise Failure(
+        raise ConnectFailure(
             f"ssh took more than {RESOLVE_TIMEOUT:g} s to read its settings",
             "check the `Match exec` and CanonicalizeHostname lines in ~/.ssh/config",
         ) from None
@@ -113,8 +115,8 @@ def read_settings(ssh: str, target: Target) -> Settings:
     values = dict(pairs)
     if done.returncode or not {"hostname", "port", "user"} <= values.keys():
         said = "; ".join(done.stderr.decode(errors="replace").strip().splitlines()[:3])
-        raise Failure(f"ssh cannot read its settings: {said}", f"get `{target.command('ssh')}` to work")
-    return Settings(target, values, tuple(value for key, value in pairs if key == "identityfile"))
+        raise ConnectFailure(f"ssh cannot read its settings: {said}", f"get `{target.command('ssh')}` to work")
+    return SshSettings(target, values, tuple(value for key, value in pairs if key == "identityfile"))
 
 
 def has_own_askpass() -> bool:

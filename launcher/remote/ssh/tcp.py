@@ -10,7 +10,7 @@ import time
 from typing import Any
 
 from launcher.remote.ssh import failures
-from launcher.remote.ssh.settings import Settings
+from launcher.remote.ssh.settings import SshSettings
 
 _FAMILIES = {"inet": socket.AF_INET, "inet6": socket.AF_INET6}
 # A peer that vanishes is given up after about 45 s, as with the ServerAliveInterval that the system's ssh is given.
@@ -38,7 +38,7 @@ class Wire(socket.socket):
             self.shutdown(socket.SHUT_RDWR)
 
 
-def connect(settings: Settings) -> Wire:
+def connect(settings: SshSettings) -> Wire:
     deadline = time.monotonic() + settings.connect_timeout
     addresses = _resolve(settings)
     error: OSError = TimeoutError()
@@ -77,7 +77,7 @@ def _dial(family: int, address: Any, timeout: float) -> Wire:
     return wire
 
 
-def _resolve(settings: Settings) -> list[Any]:
+def _resolve(settings: SshSettings) -> list[Any]:
     family = _FAMILIES.get(settings.get("addressfamily") or "any", socket.AF_UNSPEC)
     answer: queue.SimpleQueue[list[Any]] = queue.SimpleQueue()
 
@@ -91,7 +91,7 @@ def _resolve(settings: Settings) -> list[Any]:
     try:
         addresses = answer.get(timeout=settings.connect_timeout)
     except queue.Empty:
-        raise failures.Failure(
+        raise failures.ConnectFailure(
             f"looking up the name {settings.hostname} took more than {settings.connect_timeout:g} s",
             "check this machine's DNS settings, or use the host's IP address",
         ) from None

@@ -1,7 +1,7 @@
 """A stage on MLX. Arrays are lazy there, so the whole model is built and only this stage's part is ever computed."""
 
+import importlib
 import itertools
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,12 +9,13 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 from mlx_lm import utils
-from mlx_lm.models.cache import make_prompt_cache
 
 from launcher.contract.checkpoint import Checkpoint, Tensor
 from launcher.contract.errors import Finding, Refused
-from launcher.serve.architectures import MLX_BATCHED
-from launcher.serve.step import Floats, Row
+from launcher.serve.adapters.mlx_caches import PagedCaches, SequenceCaches
+from launcher.serve.adapters.paging import group_rows
+from launcher.serve.architectures import MLX_BATCHED, MLX_RECURRENT
+from launcher.serve.step import Abilities, Copy, Hidden, Layout, Row
 
 _TYPES = {"F32": mx.float32, "F16": mx.float16, "BF16": mx.bfloat16, "U32": mx.uint32, "I32": mx.int32}
 
@@ -34,17 +35,23 @@ class _Layer:
 
 
 class MlxAdapter:
-    def __init__(self, folder: str, checkpoint: Checkpoint, layers: range, dtype: str) -> None:
+    _caches: PagedCaches | SequenceCaches
+
+    def __init__(self, folder: str, checkpoint: Checkpoint, layers: range, dtype: str, device: str) -> None:
+        if device == "gpu" and not mx.metal.is_available():
+            problem = "this stage was planned on a GPU, but MLX cannot use Metal"
+            raise Refused(Finding(problem, "install mlx in a Python for arm64, or set `devices = []` to use the CPU"))
+        if device == "cpu":
+            mx.set_default_device(mx.cpu)
         self.device = "gpu" if mx.default_device() == mx.gpu else "cpu"
+        self.abilities = Abilities(checkpoint.architecture not in MLX_RECURRENT, 512 if self.device == "gpu" else 128)
         self._layers = layers
         self._last = layers.stop == checkpoint.layers
         self._batched = checkpoint.architecture in MLX_BATCHED
         self._dtype = getattr(mx, dtype)
-        # Sequences that decode together share padded caches, for as long as the same ones come together.
-        self._caches: dict[tuple[int, ...], list[Any]] = {}
-        self._live: set[int] = set()
         self._incoming: Any = None
         self._outgoing: Any = None
+        self._wanted = 1
         self._model = _load(folder, checkpoint, layers)
         if dtype != checkpoint.dtype:
             self._model.set_dtype(self._dtype)
@@ -52,67 +59,47 @@ class MlxAdapter:
             # Otherwise macOS pages a large model out between tokens.
             mx.set_wired_limit(mx.device_info()["max_recommended_working_set_size"])
         mx.set_cache_limit(256 * 2**20)
-        self._blank = make_prompt_cache(self._model)
         stack = _layer_list(self._model)
         for number in layers:
             mx.eval(stack[number].parameters())
         self._cut(stack)
 
     @property
-    def sequences(self) -> int:
-        return len(self._live)
+    def memory(self) -> int:
+        return int(mx.get_active_memory())
+
+    def reserve(self, layout: Layout) -> None:
+        paged = self.abilities.paged
+        self._caches = PagedCaches(self._model, layout) if paged else SequenceCaches(self._model, self._layers)
+
+    def copy(self, copy: Copy) -> None:
+        self._caches.copy(copy)
 
     def release(self, sequence: int) -> None:
-        self._live.discard(sequence)
-        self._caches = {group: caches for group, caches in self._caches.items() if self._live.intersection(group)}
+        self._caches.release(sequence)
 
-    def run(self, rows: Sequence[Row], hidden: Floats | None) -> Floats:
+    def run(self, rows: Sequence[Row], hidden: Hidden | None) -> Any:
         ends = list(itertools.accumulate(len(row.tokens) for row in rows))
         pieces = None if hidden is None else np.split(hidden, ends[:-1])
-        outputs: dict[int, Floats] = {}
-        for group in self._groups(rows):
+        outputs: dict[int, Any] = {}
+        for group in group_rows(rows) if self._batched else [[index] for index in range(len(rows))]:
             incoming = None if pieces is None else np.stack([pieces[i] for i in group])
             outputs.update(zip(group, self._forward([rows[i] for i in group], incoming), strict=True))
         return np.concatenate(
-            [outputs[i] if row.sampling or not self._last else outputs[i][:0] for i, row in enumerate(rows)]
+            [outputs[i][len(outputs[i]) - row.logits :] if self._last else outputs[i] for i, row in enumerate(rows)]
         )
 
-    def _groups(self, rows: Sequence[Row]) -> list[list[int]]:
-        """Rows that can run as one batch. Their lengths are within a factor of two, which bounds the padding."""
-        alone, by_length = [], defaultdict(list)
-        for index, row in enumerate(rows):
-            if self._batched and row.position and len(row.tokens) == 1:
-                by_length[(row.position // 512).bit_length()].append(index)
-            else:
-                alone.append([index])
-        return [*by_length.values(), *alone]
-
-    def _forward(self, rows: list[Row], hidden: Floats | None) -> Floats:
-        if rows[0].position == 0:
-            self._live.add(rows[0].sequence)
-            self._caches[(rows[0].sequence,)] = make_prompt_cache(self._model)[self._layers.start : self._layers.stop]
-        own = self._gather(tuple(row.sequence for row in rows))
-        # Models build their masks from one cache of each kind. Another stage's would stay empty here.
-        kinds = {type(self._blank[number]): cache for number, cache in zip(self._layers, own, strict=True)}
-        caches = [kinds.get(type(blank), blank) for blank in self._blank]
-        caches[self._layers.start : self._layers.stop] = own
-        self._incoming = None if hidden is None else mx.array(hidden).astype(self._dtype)
+    def _forward(self, rows: list[Row], hidden: Hidden | None) -> Any:
+        caches = self._caches.for_rows(rows)
+        if hidden is not None:
+            incoming = mx.array(hidden)
+            self._incoming = (incoming.view(mx.bfloat16) if hidden.dtype == np.uint16 else incoming).astype(self._dtype)
+        self._wanted = max(1, *(row.logits for row in rows))
         logits = self._model(mx.array([row.tokens for row in rows]), cache=caches)
-        output = (logits if self._last else self._outgoing).astype(mx.float32)
-        mx.eval(output, [cache.state for cache in own])
+        output = logits.astype(mx.float32) if self._last else self._outgoing
+        output = output.view(mx.uint16) if output.dtype == mx.bfloat16 else output
+        mx.eval(output, [cache.state for cache in caches[self._layers.start : self._layers.stop]])
         return np.array(output)
-
-    def _gather(self, group: tuple[int, ...]) -> list[Any]:
-        if group not in self._caches:
-            for old in [old for old in self._caches if len(old) > 1 and set(old) & set(group)]:
-                shared = self._caches.pop(old)
-                for index, sequence in enumerate(old):
-                    if sequence in self._live:
-                        self._caches[(sequence,)] = [cache.extract(index) for cache in shared]
-            singles = [self._caches.pop((sequence,)) for sequence in group]
-            by_layer = zip(*singles, strict=True)
-            self._caches[group] = [caches[0].merge(caches) for caches in by_layer] if len(group) > 1 else singles[0]
-        return self._caches[group]
 
     def _cut(self, stack: list[Any]) -> None:
         for number in set(range(len(stack))) - set(self._layers):
@@ -124,7 +111,7 @@ class MlxAdapter:
 
         def leave(*args: Any, **kwargs: Any) -> Any:
             self._outgoing = final(*args, **kwargs)
-            return self._outgoing[:, -1:]  # only the last token needs logits
+            return self._outgoing[:, -self._wanted :]  # only these need logits
 
         stack[self._layers.stop - 1] = _Layer(final, leave)
 
@@ -134,25 +121,29 @@ def _load(folder: str, checkpoint: Checkpoint, layers: range) -> Any:
     foreign = {tensor.name: _placeholder(tensor) for tensor in checkpoint.tensors if tensor.name not in own}
 
     def classes(config: dict[str, Any]) -> tuple[Any, Any]:
-        whole, arguments = utils._get_classes(config)
+        name = utils.MODEL_REMAPPING.get(config["model_type"], config["model_type"])
+        module = importlib.import_module(f"mlx_lm.models.{name}")
+        whole = module.Model
 
         # Models decide how to convert all weights by looking for those of layer 0, so all must seem to be there.
         def sanitize(model: Any, weights: dict[str, Any]) -> Any:
+            # Read now: Metal ends any work of the GPU that waits about 5 s, as it could for a slow disk.
+            mx.eval([weights[name] for name in own & weights.keys()])
             weights = {**weights, **foreign}
             return whole.sanitize(model, weights) if hasattr(whole, "sanitize") else weights
 
-        return type(whole.__name__, (whole,), {"sanitize": sanitize}), arguments
+        return type(whole.__name__, (whole,), {"sanitize": sanitize}), module.ModelArgs
 
     try:
         settings = _older_names(checkpoint.config)
         return utils.load_model(Path(folder), lazy=True, model_config=settings, get_model_classes=classes)[0]
-    except (ValueError, TypeError) as error:
+    except (ImportError, ValueError, TypeError) as error:
         summary = " ".join(str(error).split())[:200]
         raise Refused(Finding(f"mlx-lm cannot load the model: {summary}", 'try engine = "torch"')) from None
 
 
 def _older_names(config: dict[str, Any]) -> dict[str, Any]:
-    """transformers 5 renamed some settings. mlx-lm would silently take its defaults for them, and answer wrongly."""
+    """Restores the settings' names from before transformers 5. Without them mlx-lm silently takes its defaults."""
     rope = config.get("rope_parameters") or {}
     local, rope = rope.get("sliding_attention", {}), rope.get("full_attention", rope)
     older = {
@@ -168,13 +159,13 @@ def _older_names(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _placeholder(tensor: Tensor) -> Any:
-    """Takes no memory unless it is used, and then spoils the result rather than bending it."""
+    """Stands in for another stage's tensor. It is lazy, and if it is used by mistake the result is plainly wrong."""
     kind = _TYPES.get(tensor.dtype, mx.uint8)
     return mx.full(tensor.shape, float("nan") if mx.issubdtype(kind, mx.floating) else 0, kind)
 
 
 def _layer_list(model: Any) -> list[Any]:
-    """`model.layers` may be a copy of the list that the model runs."""
+    """Finds the list of layers that the model runs. `model.layers` may be only a copy of it."""
     first = model.layers[0]
     for module in model.modules():
         for value in module.values():

@@ -1,8 +1,8 @@
 """Loading only some layers of a transformers model, in a way that leaves its own `forward` usable."""
 
 import contextlib
+import functools
 import os
-import platform
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +12,8 @@ from safetensors import safe_open
 
 from launcher.contract.checkpoint import EMBEDDING, HEAD, NOT_TEXT, Checkpoint
 from launcher.contract.errors import Finding, Refused
+from launcher.serve.adapters.torch_fused import FusedLayer, can_fuse, share_rotation
+from launcher.serve.adapters.torch_packed_load import PackedWeights
 
 
 class _Nothing:
@@ -36,7 +38,7 @@ class _Elsewhere(torch.nn.Module):  # type: ignore[misc]
 
 
 class _BlankEmbedding(torch.nn.Module):  # type: ignore[misc]
-    """Models take the shape, type and device of their masks and positions from the embedding's output."""
+    """Stands in for the embedding, from whose output models take the shape, type and device of their masks."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -47,30 +49,14 @@ class _BlankEmbedding(torch.nn.Module):  # type: ignore[misc]
         return self.weight.new_zeros(*tokens.shape, self.embedding_dim)
 
 
-class _PackedLinear(torch.nn.Module):  # type: ignore[misc]
-    """A linear layer whose weights oneDNN has laid out once, rather than on every call."""
-
-    def __init__(self, linear: Any) -> None:
-        super().__init__()
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), 16)
-        self.offset = None if linear.bias is None else linear.bias.detach().clone()
-
-    def forward(self, inputs: Any) -> Any:
-        return torch.ops.mkldnn._linear_pointwise.default(inputs, self.packed, self.offset, "none", [], "")
-
-
-def load_layers(folder: str, checkpoint: Checkpoint, layers: range, dtype: Any) -> Any:
+def load_layers(folder: str, checkpoint: Checkpoint, layers: range, dtype: Any, device: str) -> Any:
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     whole = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     if whole.config_class is type(config.get_text_config()):
         config = config.get_text_config()
 
-    def construct(model: Any, *args: Any, **kwargs: Any) -> None:
-        whole.__init__(model, *args, **kwargs)
-        _remove_foreign_modules(model, checkpoint, layers)
-
-    # transformers finds a model's weight conversions by the name and module of its class.
-    partial: Any = type(whole.__name__, (whole,), {"__init__": construct, "__module__": whole.__module__})
+    if checkpoint.setting("quantization"):  # MLX repeats its settings under this name, and transformers rejects them
+        vars(config).pop("quantization_config", None)
     own = checkpoint.tensors_for(layers)
     with contextlib.ExitStack() as stack:
         # Read, not mapped: mapped pages would count against memory beside their converted copies.
@@ -78,10 +64,36 @@ def load_layers(folder: str, checkpoint: Checkpoint, layers: range, dtype: Any) 
             name: stack.enter_context(safe_open(os.path.join(folder, name), "pt", backend="pread"))
             for name in {tensor.file for tensor in own}
         }
-        weights = {tensor.name: files[tensor.file].get_slice(tensor.name) for tensor in own}
+        plain = {tensor.name: files[tensor.file].get_slice(tensor.name) for tensor in own}
+        packed = PackedWeights(checkpoint, layers, dict(plain), dtype, device)
+        to_fuse: dict[int, Any] = {}
+
+        def construct(model: Any, *args: Any, **kwargs: Any) -> None:
+            whole.__init__(model, *args, **kwargs)
+            stack = layer_list(model, checkpoint.layers)
+            if can_fuse(checkpoint, {number: stack[number] for number in layers}):
+                # They are joined as they are read. Joining them later would leave holes in a GPU's memory.
+                packed.set_layers_aside()
+                for number in layers:
+                    to_fuse[number], stack[number] = stack[number], _Elsewhere(stack[number])
+            if checkpoint.setting("quantization"):
+                packed.replace_modules(model, stack, functools.partial(_replace, model))
+            _remove_foreign_modules(model, checkpoint, layers)
+            with torch.device("cpu"):  # which matrices stay packed is known only now that the model has its modules
+                plain.clear()
+                plain.update(packed.plain_weights())
+
+        # transformers finds a model's weight conversions by the name and module of its class.
+        partial: Any = type(whole.__name__, (whole,), {"__init__": construct, "__module__": whole.__module__})
         model, found = partial.from_pretrained(
-            None, config=config, state_dict=weights, dtype=dtype, output_loading_info=True
+            None, config=config, state_dict=plain, dtype=dtype, device_map={"": device}, output_loading_info=True
         )
+        packed.fill()
+        for number, original in to_fuse.items():
+            read = functools.partial(packed.read_aside, number)
+            layer_list(model, checkpoint.layers)[number] = FusedLayer(original, read)
+        if to_fuse:
+            share_rotation(model)
     if found["missing_keys"]:
         missing = sorted(found["missing_keys"])
         raise Refused(Finding(f"the model's files lack {len(missing)} of its weights, such as {missing[0]}"))
@@ -93,19 +105,6 @@ def layer_list(model: Any, count: int) -> Any:
         if isinstance(module, torch.nn.ModuleList) and len(module) == count and not set(name.split(".")) & {*NOT_TEXT}:
             return module
     raise Refused(Finding(f"{type(model).__name__} has no list of {count} layers, so it cannot be served"))
-
-
-def pack_linear_layers(model: Any) -> None:
-    """On x86 this about doubles the speed of small batches, and rounds a row the same whatever the batch's size."""
-    if platform.machine().lower() not in ("x86_64", "amd64") or not torch.backends.mkldnn.is_available():
-        return
-    # oneDNN and torch each keep 1,024 kernels, one per batch size and weight shape: 600 MB in the end.
-    for limit in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(limit, "64")
-    usable = [torch.float32, *([torch.bfloat16] if torch.ops.mkldnn._is_mkldnn_bf16_supported() else [])]
-    for name in [name for name, module in model.named_modules() if type(module) is torch.nn.Linear]:
-        if model.get_submodule(name).weight.dtype in usable:
-            model.set_submodule(name, _PackedLinear(model.get_submodule(name)))
 
 
 def blank_embedding(model: Any) -> None:

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP API of rank 0."""
+"""The HTTP API of rank 0, in the shapes of OpenAI and of Anthropic."""

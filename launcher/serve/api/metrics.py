@@ -1,6 +1,8 @@
-"""What /metrics shows."""
+"""What /metrics and the page show."""
 
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterator
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -12,9 +14,8 @@ _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
 
 class Metrics(Collector):
-    def __init__(self, engine: Engine, split: Sequence[range]) -> None:
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._split = split
         registry = self._registry = CollectorRegistry()
         self.requests = Counter("ddpctl_requests", "Requests, by how they ended.", ["outcome"], registry=registry)
         self.prompt_tokens = Counter("ddpctl_prompt_tokens", "Tokens in accepted prompts.", registry=registry)
@@ -30,6 +31,16 @@ class Metrics(Collector):
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
+    def pipeline(self) -> dict[str, Any]:
+        """Returns totals since the start, with a clock, so that a reader gets rates from any two answers."""
+        return {
+            "seconds": time.monotonic(),
+            "generated_tokens": int(self._registry.get_sample_value("ddpctl_generated_tokens_total") or 0),
+            "running": self._engine.scheduler.running,
+            "waiting": self._engine.scheduler.waiting,
+            "stages": [report._asdict() for report in self._engine.reports],
+        }
+
     def collect(self) -> Iterator[Metric]:
         scheduler = self._engine.scheduler
         yield GaugeMetricFamily("ddpctl_requests_running", "Requests being answered.", scheduler.running)
@@ -39,8 +50,8 @@ class Metrics(Collector):
         tokens = CounterMetricFamily("ddpctl_stage_tokens", "Tokens that a stage has processed.", labels=labels)
         busy = CounterMetricFamily("ddpctl_stage_busy_seconds", "Time that a stage has computed.", labels=labels)
         cached = GaugeMetricFamily("ddpctl_stage_sequences", "Sequences in a stage's cache.", labels=labels)
-        for stage, (layers, report) in enumerate(zip(self._split, self._engine.reports, strict=True)):
-            values = [str(stage), f"{layers.start}-{layers.stop - 1}"]
+        for stage, report in enumerate(self._engine.reports):
+            values = [str(stage), f"{report.first_layer}-{report.last_layer}"]
             tokens.add_metric(values, report.tokens)
             busy.add_metric(values, report.busy_seconds)
             cached.add_metric(values, report.sequences)

@@ -7,9 +7,13 @@ import threading
 import uvicorn
 
 from launcher.contract.errors import Finding, Refused
-from launcher.serve.api.app import Api
-from launcher.serve.api.desk import Desk
-from launcher.serve.scheduler import Output
+from launcher.serve.api.admission import AdmissionQueue
+from launcher.serve.api.app import ApiApp
+from launcher.serve.api.metrics import Metrics
+from launcher.serve.api.model import Model
+from launcher.serve.engine import Engine
+from launcher.serve.options import ServerOptions
+from launcher.serve.request import Output
 
 
 def bind(address: str, port: int) -> socket.socket:
@@ -29,10 +33,14 @@ def bind(address: str, port: int) -> socket.socket:
 
 
 class HttpServer:
-    """Its methods are for the engine's thread."""
+    """Runs the API on a thread of its own. Call its methods from the engine's thread."""
 
-    def __init__(self, api: Api, desk: Desk, listener: socket.socket) -> None:
-        self._desk = desk
+    def __init__(
+        self, model: Model, engine: Engine, options: ServerOptions, listener: socket.socket, key: str | None
+    ) -> None:
+        self._admission = AdmissionQueue(engine, options.max_batch + options.max_queue)
+        origins = options.cors.split(",") if options.cors else []
+        api = ApiApp(model, self._admission, Metrics(engine), key, origins)
         self._loop = asyncio.new_event_loop()
         # Clients keep connections for 5 s, uvicorn's default too: they would reuse one just as it is closed.
         settings = uvicorn.Config(api.application(), log_level="warning", lifespan="off", timeout_keep_alive=75)
@@ -43,10 +51,10 @@ class HttpServer:
         self._thread.start()
 
     def deliver(self, outputs: list[Output]) -> None:
-        self._loop.call_soon_threadsafe(self._desk.deliver, outputs)
+        self._loop.call_soon_threadsafe(self._admission.deliver, outputs)
 
     def close(self, reason: str) -> None:
         """Fails the open requests, and gives their errors a moment to leave."""
-        self._loop.call_soon_threadsafe(self._desk.close, reason)
+        self._loop.call_soon_threadsafe(self._admission.close, reason)
         self._server.should_exit = True
         self._thread.join(timeout=3)

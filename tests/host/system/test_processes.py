@@ -29,8 +29,8 @@ WITHOUT_TAG = f"{{name: value for name, value in os.environ.items() if name != {
 
 def darwin_on_linux():
     """With Linux's ps and lsof, which take the same options, and /proc in place of the one system call."""
-    from launcher.host.system import procfs
-    from launcher.host.system.darwin import Darwin
+    from launcher.host.system.darwin.system import Darwin
+    from launcher.host.system.linux import procfs
     from launcher.host.system.tool import output_of
 
     def arguments(pid):

@@ -1,6 +1,8 @@
+import logging
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -104,6 +106,7 @@ def test_a_server_that_wants_no_authentication_as_tailscales_does(site, carrier)
     assert "Accepted none" in server.log.read_text()
 
 
+@pytest.mark.slow
 def test_a_passphrase_is_asked_for_once(site):
     key = make_key(site.folder / "locked", passphrase=PASSWORD)
     servers = {n: site.host(n, f"IdentityFile {site.folder}/locked", server=site.server(authorized=key)) for n in "abc"}
@@ -120,6 +123,19 @@ def test_a_password_is_asked_for_once_and_a_key_is_suggested(site, carrier):
     assert site.reach_all(servers) == site.reach_all(servers) == {carrier}
     assert len(person.asked) == len(person.told) == 1
     assert "ssh-copy-id" in person.told[0]
+
+
+def test_the_debug_log_names_the_client_and_each_method_but_not_the_password(site, carrier, caplog):
+    caplog.set_level(logging.DEBUG, "launcher")
+    servers = password_hosts(site, a=PASSWORD)
+    site.sit_down(PASSWORD)
+    site.reach_all(servers)
+    steps = {
+        "paramiko": ("using paramiko", "host key, ssh-ed25519 SHA256:", "offering the public key", "trying a password"),
+        "ssh": ("cannot honour compression", "Server host key: ssh-ed25519", "Offering public key", "method: password"),
+    }
+    assert [step for step in steps[carrier] if step not in caplog.text] == []
+    assert "$word" not in caplog.text
 
 
 def test_a_mistyped_password_goes_to_one_host_only(site, carrier):
@@ -163,16 +179,36 @@ def test_a_key_and_a_password_together(site):
     assert (site.reach("a", server), len(person.asked)) == ("ssh", 1)
 
 
-def test_a_jump_hosts_password_is_asked_for_once_and_typing_it_uses_up_no_time(site, monkeypatch):
-    monkeypatch.setattr("launcher.remote.ssh.system._greeting_timeout", lambda _: 10)
-    site.client.config.write_text("KexAlgorithms curve25519-sha256\n")  # the cheapest, for a loaded machine
+def test_a_jump_hosts_password_is_asked_for_once(site):
+    site.client.config.write_text("KexAlgorithms curve25519-sha256\nConnectTimeout 60\n")  # for a loaded machine
     password_hosts(site, jump=PASSWORD)
     server = site.host("gpu*", "ProxyJump jump")
     person = site.sit_down(PASSWORD)
-    at_once = person.secret
-    person.secret = lambda question: time.sleep(10.2) or at_once(question)
     site.reach_all({"gpu1": server, "gpu2": server})
     assert len(person.asked) == 1
+
+
+def test_typing_a_jump_hosts_password_uses_up_no_time(site, monkeypatch):
+    site.client.config.write_text("ConnectTimeout 60\n")
+    password_hosts(site, jump=PASSWORD)
+    server = site.host("gpu", "ProxyJump jump")
+    person = site.sit_down()
+    clock = SimpleNamespace(skipped=0, typing=False)
+
+    def monotonic():
+        if clock.typing:
+            clock.skipped += 10
+        return time.monotonic() + clock.skipped
+
+    def type_for_two_minutes(question):
+        clock.typing = True
+        wait_until(lambda: clock.skipped >= 120, "the login to read the clock")
+        clock.typing = False
+        return PASSWORD
+
+    monkeypatch.setattr("launcher.remote.ssh.system.time", SimpleNamespace(monotonic=monotonic))
+    person.secret = type_for_two_minutes
+    assert site.reach("gpu", server) == "ssh"
 
 
 def test_the_users_own_askpass_program_is_left_to_answer(site, monkeypatch):

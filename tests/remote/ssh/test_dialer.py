@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from launcher import Cluster
 from launcher.contract.errors import Unreachable
 from launcher.remote.ssh import Dialer
 from tests.support.sshd import free_port
@@ -114,7 +115,7 @@ def test_a_silent_host_is_given_up_after_the_users_timeout(site, carrier):
 
 
 def test_a_server_that_always_hangs_up_is_given_up(site, carrier, monkeypatch):
-    monkeypatch.setattr("launcher.remote.ssh.gate.PATIENCE", 0.3)
+    monkeypatch.setattr("launcher.remote.ssh.gate.TIMEOUT", 0.3)
     server = site.host("a", server=site.server("MaxStartups 1"))
     with socket.create_connection(("127.0.0.1", server.port)) as holder:
         assert holder.recv(4) == b"SSH-"
@@ -140,3 +141,11 @@ def test_a_missing_ssh_is_named(site, monkeypatch):
 def test_paramiko_is_imported_only_when_wanted(call, loaded):
     code = f"import sys, launcher.remote.ssh as s; s.Dialer(None){call}; print('paramiko' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == loaded
+
+
+@pytest.mark.parametrize("command", ["echo this gateway needs a PTY", "echo this gateway needs a PTY >&2; exit 1"])
+def test_a_login_that_says_one_line_and_ends_is_quoted(site, tmp_path, monkeypatch, command):
+    site.host("gate", server=site.server(f"ForceCommand {command}"))
+    monkeypatch.chdir(tmp_path)
+    with Cluster(hosts=["gate"], script="/train.py") as cluster, pytest.raises(Unreachable, match="needs a PTY"):
+        cluster.plan()

@@ -2,9 +2,11 @@ import json
 
 import pytest
 
+from launcher.contract.checkpoint import read_checkpoint
 from launcher.contract.errors import Refused
-from launcher.serve.architectures import TORCH
-from launcher.serve.step import Row, Sampling
+from launcher.serve.adapters import load_adapter
+from launcher.serve.architectures import TORCH, TORCH_FUSED
+from launcher.serve.step import Row, Step
 from tests.support.models import pipeline, texts, tiny_model, torch_logits, worst_error
 from tests.support.needs import need_module
 
@@ -46,10 +48,37 @@ def test_a_missing_weight_is_refused_and_not_made_up(tmp_path):
         pipeline(tmp_path, ("torch", 2))
 
 
-def test_a_released_sequence_leaves_no_cache(tmp_path):
-    tiny_model("llama", tmp_path)
+@pytest.mark.parametrize("architecture", sorted(TORCH_FUSED))
+def test_llamas_kind_runs_as_fused_layers_also_with_biases(architecture, tmp_path):
+    expected = torch_logits(tiny_model(architecture, tmp_path, attention_bias=True, mlp_bias=True))
     (adapter,) = pipeline(tmp_path, ("torch", 5))
-    adapter.run([Row(7, 0, texts()[0], Sampling()), Row(8, 0, texts()[1])], None)
+    assert [type(layer).__name__ for layer in adapter._model.model.layers] == ["FusedLayer"] * 5
+    assert worst_error([adapter], expected) < 3e-4
+
+
+def test_a_released_sequence_leaves_no_cache_on_the_general_path(tmp_path):
+    tiny_model("falcon", tmp_path)
+    (adapter,) = pipeline(tmp_path, ("torch", 5))
+    adapter.run([Row(7, 0, texts()[0], 1), Row(8, 0, texts()[1])], None)
     adapter.release(7)
     adapter.release(99)
-    assert adapter.sequences == 1
+    assert list(adapter._runner._caches) == [8]
+
+
+@pytest.mark.parametrize(("dtype", "width"), [("float32", 4), ("bfloat16", 2), ("float16", 2)])
+def test_hidden_states_travel_in_their_own_type(dtype, width, tmp_path):
+    tiny_model("llama", tmp_path)
+    (first,) = pipeline(tmp_path, ("torch", 2), dtype=dtype)
+    hidden = first.run([Row(0, 0, [5, 6, 7], 1, [0])], None)
+    assert hidden.nbytes == 3 * 64 * width
+    assert (Step.decode(Step([], hidden=hidden).encode()).hidden == hidden).all()
+
+
+@pytest.mark.parametrize(("engine", "device"), [("torch", "cuda"), ("torch", "mps"), ("mlx", "gpu")])
+def test_a_stage_that_was_planned_on_a_gpu_does_not_fall_back_to_the_cpu(engine, device, tmp_path, monkeypatch):
+    need_module(engine)
+    for question in ("torch.cuda", "torch.backends.mps") if engine == "torch" else ("mlx.core.metal",):
+        monkeypatch.setattr(f"{question}.is_available", lambda: False)
+    tiny_model("llama", tmp_path)
+    with pytest.raises(Refused, match="planned on a GPU"):
+        load_adapter(engine, str(tmp_path), read_checkpoint(str(tmp_path)), range(5), "float32", device)

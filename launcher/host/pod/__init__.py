@@ -1,0 +1,1 @@
+"""A pod's first process: the ordinary supervisor, with a plan that the pod makes for itself."""

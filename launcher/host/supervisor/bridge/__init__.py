@@ -1,0 +1,1 @@
+"""The hosts' side of the bridge."""

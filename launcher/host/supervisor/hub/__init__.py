@@ -1,0 +1,1 @@
+"""The hub, which runs in the first host's supervisor, and every supervisor's connection to it."""

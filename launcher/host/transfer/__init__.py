@@ -1,0 +1,1 @@
+"""Receiving files block by block, from a controller or from another host."""

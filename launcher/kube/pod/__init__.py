@@ -1,1 +1,0 @@
-"""Shipped to pods, where it runs torchrun. Python 3.9 and the standard library only."""

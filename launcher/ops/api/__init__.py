@@ -1,0 +1,1 @@
+"""Using a running job's HTTP API: `test`, `chat` and `forward`."""

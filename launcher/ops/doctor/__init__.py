@@ -1,0 +1,1 @@
+"""Checking hosts before a job needs them: `doctor` and `test`."""

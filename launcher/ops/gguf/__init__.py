@@ -1,0 +1,1 @@
+"""Launching llama.cpp for a GGUF model."""

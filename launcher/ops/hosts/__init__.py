@@ -1,0 +1,1 @@
+"""Working on the hosts directly: `exec` and `pull`."""

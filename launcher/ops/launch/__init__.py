@@ -1,0 +1,1 @@
+"""Starting a job: `run`, `start`, `plan` and `join`."""

@@ -1,0 +1,1 @@
+"""Sharing the hosts: `--gpus`, `--wait`, `sweep`, `jobs` and `top`."""

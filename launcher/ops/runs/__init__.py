@@ -1,0 +1,1 @@
+"""Looking at runs and ending them: `status`, `logs`, `runs`, `stacks` and `stop`."""

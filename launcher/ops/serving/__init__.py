@@ -1,0 +1,1 @@
+"""Launching the built-in server."""
