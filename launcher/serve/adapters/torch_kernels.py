@@ -14,7 +14,7 @@ _ROWS_AT_ONCE = 4096  # bounds the temporaries of unpacking a large head
 _TILE = 64  # the kernels take rows in multiples of this
 # The GPUs' 4-bit kernels are made for a few tokens. From this many on, a matrix is unpacked for the step.
 _INT4_UNPACKS_FROM = {"cuda": 256, "mps": 64}
-_LARGEST = 32000  # what a token's largest input is rounded to
+_LARGEST = 8000  # what a token's largest input is rounded to
 _ROUNDING = 0.05
 
 
@@ -132,28 +132,29 @@ def _int8_kernel(weight: Packed) -> _Kernel:
 
 
 def _integer_kernel(weight: Packed) -> _Kernel:
-    """For x86 CPUs that multiply bytes. Each token is rounded to 16 bits, and its low and high bytes are two rows."""
+    """For x86 CPUs, which multiply bytes. Each token is rounded to 14 bits, and its low and high 7 are two rows.
+
+    With all 8 bits of a byte, the sum of two products would overflow on CPUs that lack VNNI.
+    """
     data, scales = (weight.data ^ 128).view(torch.int8), weight.scales[:, 0].float().contiguous()
     packed = torch.ops.onednn.qlinear_prepack(data, [16, data.shape[1]])
-    # The bytes are unsigned, with 128 for zero. The kernel's own zero point would be subtracted anew at every call.
-    offsets, zeros = -128 / _LARGEST * scales * data.sum(1), torch.zeros(len(data), dtype=torch.long)
-    middle, shifts = torch.tensor(128 * 257 + 0.5), torch.tensor([[[0]], [[8]]], dtype=torch.int32)
+    # The bytes are unsigned, with 64 for zero. The kernel's own zero point would be subtracted anew at every call.
+    offsets, zeros = -64 / _LARGEST * scales * data.sum(1), torch.zeros(len(data), dtype=torch.long)
+    middle, shifts = torch.tensor(64 * 129 + 0.5), torch.tensor([[[0]], [[7]]], dtype=torch.int32)
     kernel = torch.ops.onednn.qlinear_pointwise.default
 
     def multiply(inputs: Any) -> Any:
         inputs = inputs.float()
         largest = inputs.abs().amax(1, keepdim=True)
-        halves = (torch.addcdiv(middle, inputs, largest, value=_LARGEST).int() >> shifts).byte()
+        halves = (torch.addcdiv(middle, inputs, largest, value=_LARGEST).int() >> shifts).byte().bitwise_and_(127)
         both = kernel(halves, 1 / _LARGEST, 0, packed, scales, zeros, offsets, 1.0, 0, torch.float32, "none", [], "")
-        return both[0].add_(both[1], alpha=256).mul_(largest)
+        return both[0].add_(both[1], alpha=128).mul_(largest)
 
     return _Kernel(multiply, data.nbytes + scales.nbytes + offsets.nbytes + zeros.nbytes)
 
 
 def _multiplies_bytes() -> bool:
-    """Without VNNI, oneDNN's sums of products can overflow."""
-    has = torch.cpu.get_capabilities().get
-    return bool(torch.backends.mkldnn.is_available() and (has("avx512_vnni") or has("avx_vnni")))
+    return bool(torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx2"))
 
 
 def _unpacking_kernel(weight: Packed) -> _Kernel:
