@@ -15,7 +15,7 @@ from .mesh import BridgeError, Mesh, Wait
 
 class Arrival(NamedTuple):
     detail: Any
-    data: bytearray
+    data: bytes
 
 
 class Channel:
@@ -42,7 +42,7 @@ class Channel:
         text, payload = json.dumps([call, detail]), b"" if data is None else memory_of(data)
         for peer in self._others:
             mesh.send(peer, self.key, self.call, text, payload)
-        arrivals = {mesh.rank: Arrival(detail, bytearray(payload))}
+        arrivals = {mesh.rank: Arrival(detail, bytes(payload))}
         wait = Wait(self.key, self.call, timeout or self.timeout, ())
         for index, peer in enumerate(self._others):
             wait.peers = self._others[index:]
@@ -87,5 +87,14 @@ def memory_of(flat: torch.Tensor) -> memoryview:
     return memoryview((ctypes.c_char * flat.nbytes).from_address(flat.data_ptr())).cast("B")
 
 
-def tensor_of(data: bytearray, dtype: torch.dtype) -> torch.Tensor:
-    return torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype, device="cpu")
+def tensor_of(data: bytes, dtype: torch.dtype) -> torch.Tensor:
+    """View bytes as a tensor, only to read it. torch warns of bytes, and a bytearray would first be zeroed."""
+    if not data:
+        return torch.empty(0, dtype=dtype, device="cpu")
+    view: Any = (ctypes.c_char * len(data)).from_address(_address_of(data))
+    view.owner = data
+    return torch.frombuffer(view, dtype=dtype)
+
+
+def _address_of(data: bytes) -> int:
+    return ctypes.c_void_p.from_buffer(ctypes.c_char_p(data)).value or 0

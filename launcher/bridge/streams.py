@@ -23,7 +23,7 @@ Buffer = Union[bytes, bytearray, memoryview]
 class Frame(NamedTuple):
     key: str  # says which queue or handler it is for
     text: str
-    data: bytearray
+    data: bytes
 
 
 class Streams:
@@ -55,8 +55,8 @@ class Streams:
         with contextlib.suppress(OSError), self._in, self._in.makefile("rb") as file:
             while len(head := file.read(_HEADER.size)) == _HEADER.size:
                 key_size, text_size, data_size = _HEADER.unpack(head)
-                key, text, data = file.read(key_size), file.read(text_size), bytearray(data_size)
-                if (len(key), len(text), file.readinto(data)) != (key_size, text_size, data_size):
+                key, text, data = file.read(key_size), file.read(text_size), file.read(data_size)
+                if (len(key), len(text), len(data)) != (key_size, text_size, data_size):
                     break
                 self.heard = time.monotonic()
                 yield Frame(key.decode(), text.decode(), data)

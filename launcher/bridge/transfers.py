@@ -9,8 +9,8 @@ import torch
 
 from .channel import Channel
 
-CHUNK = 2**19  # bytes
-WINDOW = 8  # chunks that a member sends before it waits for one
+CHUNK = 2**21  # bytes
+WINDOW = 3  # chunks that a member sends before it waits for one
 Combine = Callable[[torch.Tensor, torch.Tensor], object]  # updates its first argument
 
 

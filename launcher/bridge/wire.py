@@ -9,11 +9,15 @@ from typing import Any
 
 MAX_REQUEST = 4096
 Message = dict[str, Any]
+# AES-128 takes two thirds of AES-256's time, and Python can choose the cipher only up to TLS 1.2.
+_CIPHERS = "ECDHE-ECDSA-AES128-GCM-SHA256:ECDHE-RSA-AES128-GCM-SHA256"
 
 
 def tls_context(certificate: str, *, server: bool) -> ssl.SSLContext:
     """Both ends show the run's certificate, and accept no other."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
+    context.maximum_version = ssl.TLSVersion.TLSv1_2
+    context.set_ciphers(_CIPHERS)
     context.check_hostname = False
     context.verify_mode = ssl.CERT_REQUIRED
     context.load_cert_chain(certificate)

@@ -23,6 +23,7 @@ RANK, WORLD, FOLDER = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), sy
 BRIDGED = distributed_c10d._new_process_group_helper, distributed_c10d.rendezvous
 BRIDGE = BRIDGED[0].__self__
 STAGING = sys.modules["_ddpctl_bridge.staging"]
+sys.modules["_ddpctl_bridge.transfers"].CHUNK = 2**16  # so that the large cases take more chunks than the window
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool]
 DTYPES = [*FLOATS, *INTEGERS, torch.complex64]
