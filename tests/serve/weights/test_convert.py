@@ -107,7 +107,7 @@ def test_unpacking_the_kernels_layout_for_a_prompt_gives_the_matrix(bits, monkey
 
 
 @pytest.mark.parametrize("in_integers", sorted({False, torch_kernels._multiplies_bytes()}))
-@pytest.mark.parametrize("tokens", [3, 5, 70])
+@pytest.mark.parametrize("tokens", [2, 3, 5, 70])
 def test_eight_bits_by_row_give_the_matrix_whatever_the_size_of_the_inputs(in_integers, tokens, monkeypatch, caplog):
     monkeypatch.setattr(torch_kernels, "_multiplies_bytes", lambda: in_integers)
     torch.manual_seed(tokens)
@@ -117,7 +117,7 @@ def test_eight_bits_by_row_give_the_matrix_whatever_the_size_of_the_inputs(in_in
     inputs = torch.randn(tokens, 160) * torch.logspace(-6, 6, tokens)[:, None]
     inputs[0] = 0
     inputs[1, 7] *= 1000
-    inputs[2] = 1  # with the first two rows, the largest products
+    inputs[2:3] = 1  # with the first two rows, the largest products
     found, expected = torch_kernels.choose_kernel(weight).multiply(inputs), inputs @ weight.matrix().T
     assert ((found - expected).norm(dim=1) <= (2e-3 if in_integers else 1e-2) * expected.norm(dim=1)).all()
     assert not caplog.text
