@@ -25,6 +25,7 @@ SYSTEM = (
     f"import os, sys; sys.path.insert(0, {CHECKOUT!r})\nfrom launcher.host.system import current\nsystem = current()\n"
 )
 BREAKAWAY_OK = 0x800
+GENERIC_READ, ALSO_FOLDERS = 0x80000000, 0x02000000
 
 
 @pytest.fixture
@@ -217,3 +218,21 @@ def test_a_rank_replaces_and_deletes_a_file_that_is_being_read_for_a_moment(tmp_
     env = {**os.environ, "PYTHONPATH": HOOK_FOLDER, "DDPCTL_HOOKS": "open_files", "DDPCTL_WORKDIR": str(tmp_path)}
     assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=env).split() == [b"1", b"2"]
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("held", "access", "sharing"),
+    [("save", GENERIC_READ, 3), ("save/model", GENERIC_READ, 3), ("save/model", 0, 0), ("save", 0, 0)],
+    ids=["listed", "its file is read", "its file is measured", "measured"],
+)
+def test_a_rank_deletes_a_folder_and_makes_it_again_though_it_is_being_looked_at(tmp_path, held, access, sharing):
+    code = (
+        "import _winapi, os, shutil, threading\n"
+        "os.mkdir('save'), open('save/model', 'w').close()\n"
+        f"handle = _winapi.CreateFile({held!r}, {access}, {sharing}, 0, _winapi.OPEN_EXISTING, {ALSO_FOLDERS}, 0)\n"
+        "threading.Timer(0.2, _winapi.CloseHandle, [handle]).start()\n"
+        "shutil.rmtree('save'), os.mkdir('save')\n"
+    )
+    env = {**os.environ, "PYTHONPATH": HOOK_FOLDER, "DDPCTL_HOOKS": "open_files", "DDPCTL_WORKDIR": str(tmp_path)}
+    subprocess.check_call([sys.executable, "-c", code], cwd=tmp_path, env=env)
+    assert list(tmp_path.rglob("*")) == [tmp_path / "save"]

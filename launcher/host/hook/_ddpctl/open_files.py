@@ -1,7 +1,7 @@
-"""On Windows, lets a rank wait a moment for a reader of a file that it renames or deletes.
+"""On Windows, lets a rank wait a moment for a reader of a file or folder that it renames or deletes.
 
-Windows refuses both while anyone has the file open. The supervisor opens shared files block by block, and reads what
-the other extensions write, so without this a healthy job could fail at any save.
+Windows refuses both while anyone has the file open. The supervisor lists shared folders, opens their files block by
+block, and reads what the other extensions write, so without this a healthy job could fail at any save.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-WAIT = 2.0  # seconds
+WAIT, PAUSE = 2.0, 0.005  # seconds
 ACCESS_DENIED, SHARING_VIOLATION = 5, 32
 
 
@@ -27,12 +27,20 @@ def install() -> None:
     folders = tuple(os.path.join(_plain(each), "") for each in (os.environ.get("DDPCTL_WORKDIR"), run) if each)
     for name in ("replace", "rename"):
         setattr(os, name, partial(_retry, getattr(os, name), (ACCESS_DENIED, SHARING_VIOLATION), folders))
-    for name in ("remove", "unlink"):  # here, access is denied only to a read-only file
-        setattr(os, name, partial(_retry, getattr(os, name), (SHARING_VIOLATION,), folders))
+    for name in ("remove", "unlink", "rmdir"):
+        setattr(os, name, partial(_delete, getattr(os, name), folders))
 
 
 def _plain(path: Any) -> str:
     return os.path.normcase(os.path.abspath(os.fsdecode(path)))
+
+
+def _delete(call: Callable[..., None], folders: tuple[str, ...], path: Any, **kw: Any) -> None:
+    _retry(call, (SHARING_VIOLATION,), folders, path, **kw)  # here, access is denied only to a read-only file
+    # Where deletion is not immediate, the name stays while anyone asks for its size, and so its folder is not empty.
+    deadline = time.monotonic() + WAIT
+    while _plain(path).startswith(folders) and os.path.lexists(path) and time.monotonic() < deadline:
+        time.sleep(PAUSE)
 
 
 def _retry(call: Callable[..., None], codes: tuple[int, ...], folders: tuple[str, ...], *args: Any, **kw: Any) -> None:
@@ -44,4 +52,4 @@ def _retry(call: Callable[..., None], codes: tuple[int, ...], folders: tuple[str
             is_ours = any(_plain(path).startswith(folders) for path in (error.filename, error.filename2) if path)
             if getattr(error, "winerror", None) not in codes or not is_ours or time.monotonic() > deadline:
                 raise
-        time.sleep(0.005)
+        time.sleep(PAUSE)
