@@ -2,6 +2,7 @@
 
 import contextlib
 import filecmp
+import json
 import os
 import re
 import shutil
@@ -13,31 +14,8 @@ from functools import partial
 from pathlib import Path
 
 from launcher.contract.wording import size as show
-from scripts.benchmark.rig import DDPCTL, Row, Timing, cluster_of, output_of, timed, versus
+from scripts.benchmark.rig import DDPCTL, HERE, Row, Timing, cluster_of, timed, versus
 from tests.support.cluster import LabCluster
-
-# Rank 0 saves 100 MB, into a folder that is shared or not, and the steps that follow are timed.
-TRAINING = """
-import os, sys, time, torch, torch.distributed as dist
-dist.init_process_group("gloo")
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*(torch.nn.Linear(128, 128) for _ in range(4))))
-data, steps = torch.randn(4096, 128), 0
-for _ in range(20):
-    model(data).sum().backward()
-if dist.get_rank() == 0:
-    os.makedirs("ckpt")
-    torch.save(torch.randn(25_000_000), "ckpt/last.pt")
-dist.barrier()
-began, is_over = time.perf_counter(), torch.zeros(1)
-while not is_over:
-    model(data).sum().backward()
-    steps += 1
-    is_over.fill_(time.perf_counter() - began > float(sys.argv[1]))
-    dist.broadcast(is_over, 0)
-if dist.get_rank() == 1:
-    print("step", (time.perf_counter() - began) / steps, "copied", os.path.exists("ckpt/last.pt"))
-dist.destroy_process_group()
-"""
 
 
 def push(rounds: int, size: int = 10**9, rate: str = "200mbit") -> Iterator[Row]:
@@ -66,25 +44,23 @@ def push(rounds: int, size: int = 10**9, rate: str = "200mbit") -> Iterator[Row]
         yield versus(work, timings, "rsync")
 
 
-def background(rounds: int, seconds: float = 20) -> Iterator[Row]:
+def background(rounds: int) -> Iterator[Row]:
     with cluster_of(2) as cluster:
         hosts = cluster.hosts_file('env = { OMP_NUM_THREADS = "1" }')
-        project = cluster.project({"job.py": TRAINING, "hosts.toml": hosts})
+        project = cluster.project({"job.py": (HERE / "share_job.py").read_text(), "hosts.toml": hosts})
         _limit_links(cluster, "1gbit")
-        found: dict[bool, list[float]] = {True: [], False: []}
-        # The job times only its own steps, so no round is spent on warming caches.
-        for number in range(rounds):
-            for is_shared in (number % 2 == 0, number % 2 == 1):
-                options = ["--share", "ckpt"] if is_shared else []
-                for home in map(cluster.home, cluster.hosts):
-                    shutil.rmtree(home / "ddpctl", ignore_errors=True)
-                timed(cluster, project, [DDPCTL, "run", *options, "job.py", str(seconds)])
-                ((step, copied),) = re.findall(r"step (\S+) copied (\w+)", output_of(project).read_text())
-                assert copied == str(is_shared), "the copy was not made during the steps that were timed"
-                found[is_shared].append(float(step))
-    shared, plain = statistics.median(found[True]), statistics.median(found[False])
-    work = f"A DDP step, with 100 MB copied in {seconds:g} s of steps"
-    yield work, f"{shared * 1000:.1f} ms", f"without `shared`: {plain * 1000:.1f} ms", f"{shared / plain:.2f}"
+        result = cluster.ddpctl(
+            "run", "--share", "ckpt", "job.py", rounds, cwd=project, check=True, timeout=300 * rounds
+        )
+    found = json.loads(result.stdout.partition("] rounds ")[2].splitlines()[0])
+    seconds = statistics.median(during["seconds"] for during, _ in found)
+    for work, key, scale, unit in (
+        (f"A DDP step while 100 MB are copied, in {seconds:.0f} s", "step", 1000, "ms"),
+        ("The same, for each second that the rank computes", "per CPU", 1, "s"),
+    ):
+        during, around = (statistics.median(each[key] for each in side) * scale for side in zip(*found, strict=True))
+        ratio = statistics.median(during[key] / around[key] for during, around in found)
+        yield work, f"{during:.3g} {unit}", f"before and after: {around:.3g} {unit}", f"{ratio:.2f}"
 
 
 def _after_one_byte(cluster: LabCluster, project: Path, command: list[str]) -> int:

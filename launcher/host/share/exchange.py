@@ -7,47 +7,27 @@ import os
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any, Callable
+from typing import Any
 
 from launcher.contract.blocks import FileInfo, block_count, block_hash, hash_at, read_block
+from launcher.contract.framing import Frame
 from launcher.contract.records import from_data
 from launcher.contract.status import Endpoint
 from launcher.host.net.sockets import Connect
+from launcher.host.share.pace import Pace
 from launcher.host.share.store import Store
 from launcher.host.share.versions import Listing, Version
 from launcher.host.transfer.draft import Damaged, Draft, draft_path
 from launcher.host.transfer.peers import Peer, PeerError
 
-CPU_SHARE = 0.05  # of the machine, for one copy while ranks run
-_BEAT_EVERY = 16  # blocks
-
-
-def cpu_time() -> float:
-    """This thread's, or the whole process's on the Python 3.9 builds for macOS that cannot tell."""
-    return getattr(time, "thread_time", time.process_time)()
-
-
-class Pace:
-    """Leaves the job most of the machine and the link, by resting between blocks while its ranks run."""
-
-    def __init__(self, is_running: Callable[[], bool]) -> None:
-        self._is_running = is_running
-        self._wall, self._cpu = time.monotonic(), cpu_time()
-
-    def rest(self) -> None:
-        if self._is_running():
-            worked, computed = time.monotonic() - self._wall, cpu_time() - self._cpu
-            time.sleep(min(0.5, max(worked, computed / (CPU_SHARE * (os.cpu_count() or 1)) - worked)))
-        self._wall, self._cpu = time.monotonic(), cpu_time()
-
 
 class Offer:
     """Answers other hosts, from their own threads. It gives only files that are in `listing`."""
 
-    def __init__(self, is_running: Callable[[], bool]) -> None:
+    def __init__(self, pace: Pace) -> None:
         self.listing: Listing | None = None
         self.store: Store | None = None
-        self._is_running = is_running
+        self._pace = pace
         self._hashes: dict[str, tuple[str, bytes]] = {}  # by name: a version's id, and its hashes
         self._hashing = threading.Lock()
 
@@ -58,8 +38,10 @@ class Offer:
         name, wanted = request["name"], request["id"]
         path, size = self._find(name, wanted)
         if "blocks" in request:
+            rest = self._pace.begin()
             for index in request["blocks"]:
                 yield {"data": read_block(path, size, index)}
+                rest()
             return
         while not self._hashing.acquire(timeout=0.5):
             yield {}
@@ -71,13 +53,12 @@ class Offer:
         yield {"data": self._hashes[name][1]}
 
     def _hash(self, name: str, wanted: str) -> Iterator[Mapping[str, object]]:
-        (path, size), hashes, pace = self._find(name, wanted), [], Pace(self._is_running)
+        (path, size), hashes, rest = self._find(name, wanted), [], self._pace.begin()
         for index in range(block_count(size)):
             # The file is closed during each rest, because on Windows the job cannot replace one that is open.
             hashes.append(block_hash(read_block(path, size, index)))
-            pace.rest()
-            if len(hashes) % _BEAT_EVERY == 0:
-                yield {}
+            rest()
+            yield {}
         self._find(name, wanted)  # the job may have begun to write it again
         self._hashes[name] = wanted, b"".join(hashes)
 
@@ -94,13 +75,14 @@ class Offer:
 class Fetcher:
     """Asks other hosts, over one connection at a time."""
 
-    def __init__(self, secret: str, timeout: float, is_running: Callable[[], bool], dial: Connect | None) -> None:
-        self._secret, self._timeout, self._is_running, self._dial = secret, timeout, is_running, dial
+    def __init__(self, secret: str, timeout: float, pace: Pace, dial: Connect | None) -> None:
+        self._secret, self._timeout, self._pace, self._dial = secret, timeout, pace, dial
         self._open: tuple[Endpoint, Peer] | None = None
+        self._answered = 0.0  # when the last request ended
         self.bytes = 0
 
     def listing(self, where: Endpoint) -> Listing | None:
-        (frame,) = self._peer(where).ask({})
+        (frame,) = self._ask(where, {})
         return from_data(Listing, frame.head["listing"]) if frame.head["listing"] else None
 
     def stage(self, store: Store, name: str, version: Version, where: Endpoint) -> None:
@@ -113,16 +95,16 @@ class Fetcher:
             return
         if os.path.islink(draft_path(store.drafts, name)):
             _clear(draft_path(store.drafts, name))
-        peer, request, pace = self._peer(where), {"name": name, "id": version.id}, Pace(self._is_running)
-        (frame,) = peer.ask(request)
+        request = {"name": name, "id": version.id}
+        (frame,) = self._ask(where, request)
         arriving = Draft(store.drafts, FileInfo(name, version.size, version.mode & 0o755, version.modified), target)
-        missing = list(arriving.missing(frame.blob, pace.rest))
-        indexes = iter(missing)
-        for block in peer.ask({**request, "blocks": missing}) if missing else ():
+        missing = list(arriving.missing(frame.blob, self._pace.begin()))
+        indexes, rest = iter(missing), self._pace.begin(spares_link=True)
+        for block in self._ask(where, {**request, "blocks": missing}) if missing else ():
             index = next(indexes, 0)
             arriving.write(index, hash_at(frame.blob, index), block.blob)
             self.bytes += len(block.blob)
-            pace.rest()
+            rest()
         if next(indexes, None) is not None:
             raise Damaged(name)
         arriving.finish(durable=True)
@@ -137,12 +119,14 @@ class Fetcher:
         if was_open:
             was_open[1].close()
 
-    def _peer(self, where: Endpoint) -> Peer:
+    def _ask(self, where: Endpoint, request: Mapping[str, object]) -> Iterator[Frame]:
         current = self._open
-        if not current or current[0] != where:
+        # The other host closes a connection that stays idle, as it does while a large file is compared here.
+        if not current or current[0] != where or time.monotonic() - self._answered > self._timeout / 2:
             self.hang_up()
             current = self._open = where, Peer(where, self._secret, self._timeout, self._dial)
-        return current[1]
+        yield from current[1].ask(request)
+        self._answered = time.monotonic()
 
 
 def _clear(path: str) -> None:

@@ -16,7 +16,8 @@ from launcher.contract.plan import Plan
 from launcher.contract.sharing import ShareOrder, ShareReport
 from launcher.contract.status import Endpoint
 from launcher.host.net.sockets import Connect
-from launcher.host.share.exchange import Fetcher, Offer, cpu_time
+from launcher.host.share.exchange import Fetcher, Offer
+from launcher.host.share.pace import Pace, cpu_time
 from launcher.host.share.resolve import Moment, resolve
 from launcher.host.share.store import Step, Store
 from launcher.host.share.update import Overtaken, plan_steps, update
@@ -49,14 +50,16 @@ class Sharer:
         self._order: ShareOrder | None = None
         self._is_running = self._is_closed = False
         self._woken = threading.Event()
-        self._offer = Offer(lambda: self._is_running)
-        self._fetcher = Fetcher(plan.run.token, self._timeout, lambda: self._is_running, dial)
+        pace = Pace(lambda: self._is_running)
+        self._offer = Offer(pace)
+        self._fetcher = Fetcher(plan.run.token, self._timeout, pace, dial)
         self._server = PeerServer(own, plan.run.token, self._timeout, self._offer.answer)
         self._watcher: Watcher | None = None
         self._listings: dict[str, tuple[tuple[int, int], Listing]] = {}
         self._resolved: tuple[object, float] = (None, 0.0)
         self._stuck: tuple[object, float] = (None, 0.0)
         self._said: set[str] = set()
+        self._failed_before = False  # at the last try
         self.report = ShareReport(Endpoint(known_as, self._server.port), int.from_bytes(os.urandom(6), "big"))
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -107,13 +110,15 @@ class Sharer:
             sys.excepthook(type(error), error, error.__traceback__)
             self._fail(order, f"ddpctl failed: {error!r}")
         else:
-            self._stuck = (None, 0.0)
+            self._stuck, self._failed_before = (None, 0.0), False
         finally:
             self._fetcher.hang_up()
 
     def _fail(self, order: ShareOrder, reason: str) -> None:
+        """While ranks run, one failure is not told: Windows denies access to a file that the job is just deleting."""
         kind = "".join(letter for letter in reason if not letter.isdigit())
-        if kind not in self._said:
+        is_lasting, self._failed_before = self._failed_before or bool(order.round), True
+        if is_lasting and kind not in self._said:
             self._said.add(kind)
             self._say(f"the shared files are not up to date on this host: {reason}")
         if order.round:
