@@ -11,11 +11,14 @@ from typing import Any, NamedTuple
 import torch
 
 from .mesh import BridgeError, Mesh, Wait
+from .streams import Buffer
+
+_CHEAP_COPY = 2**14  # bytes
 
 
 class Arrival(NamedTuple):
     detail: Any
-    data: bytes
+    data: Buffer
 
 
 class Channel:
@@ -87,10 +90,14 @@ def memory_of(flat: torch.Tensor) -> memoryview:
     return memoryview((ctypes.c_char * flat.nbytes).from_address(flat.data_ptr())).cast("B")
 
 
-def tensor_of(data: bytes, dtype: torch.dtype) -> torch.Tensor:
-    """View bytes as a tensor, only to read it. torch warns of bytes, and a bytearray would first be zeroed."""
+def tensor_of(data: Buffer, dtype: torch.dtype) -> torch.Tensor:
+    """View a frame's data as a tensor, only to read it. torch warns of bytes, which cannot be written."""
     if not data:
         return torch.empty(0, dtype=dtype, device="cpu")
+    if len(data) <= _CHEAP_COPY:
+        return torch.frombuffer(bytearray(data), dtype=dtype)
+    if not isinstance(data, bytes):
+        return torch.frombuffer(data, dtype=dtype)
     view: Any = (ctypes.c_char * len(data)).from_address(_address_of(data))
     view.owner = data
     return torch.frombuffer(view, dtype=dtype)

@@ -87,8 +87,10 @@ class Mesh:
         self.waits[wait.key] = wait
         try:
             while True:
-                with contextlib.suppress(queue.Empty):
+                try:
                     return frames.get(timeout=POLL)
+                except queue.Empty:
+                    pass
                 self.check(wait)  # not in an `except`, or `Empty` would be shown as the failure's cause
         finally:
             del self.waits[wait.key]

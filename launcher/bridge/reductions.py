@@ -47,14 +47,12 @@ class Reduction(NamedTuple):
 def reduction_of(op: Any, dtype: torch.dtype) -> Reduction:
     """Read a `ReduceOp`. Raises at once if it cannot be applied to this dtype."""
     kind, factor = op.__getstate__()
-    name = torch.distributed.ReduceOp.RedOpType(kind).name
-    if not _applies(name, dtype):
-        raise NotImplementedError(f"ddpctl's bridge does not support ReduceOp.{name} on {dtype}")
-    return Reduction(name, None if factor is None else float(factor))
+    return Reduction(_checked_name(kind, dtype), None if factor is None else float(factor))
 
 
 @functools.cache
-def _applies(name: str, dtype: torch.dtype) -> bool:
+def _checked_name(kind: Any, dtype: torch.dtype) -> str:
+    name: str = torch.distributed.ReduceOp.RedOpType(kind).name
     reduction = Reduction(name, 1.0 if name == "PREMUL_SUM" else None)
     try:
         sample = torch.ones(1, dtype=dtype, device="cpu")
@@ -62,5 +60,5 @@ def _applies(name: str, dtype: torch.dtype) -> bool:
         reduction.combine(sample, sample.clone())
         reduction.finish(sample, 1)
     except (KeyError, RuntimeError, TypeError):
-        return False
-    return True
+        raise NotImplementedError(f"ddpctl's bridge does not support ReduceOp.{name} on {dtype}") from None
+    return name

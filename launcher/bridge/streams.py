@@ -5,17 +5,15 @@ from __future__ import annotations
 import contextlib
 import socket
 import ssl
-import struct
 import sys
 import threading
 import time
 from collections.abc import Iterator
 from typing import NamedTuple, Union
 
-from . import wire
+from . import slots, wire
 from .layout import Layout
 
-_HEADER = struct.Struct("!HIQ")  # the lengths of a frame's key, text and data
 _ONE_WRITE = 2**16
 Buffer = Union[bytes, bytearray, memoryview]
 
@@ -23,7 +21,7 @@ Buffer = Union[bytes, bytearray, memoryview]
 class Frame(NamedTuple):
     key: str  # says which queue or handler it is for
     text: str
-    data: bytes
+    data: Buffer
 
 
 class Streams:
@@ -37,7 +35,7 @@ class Streams:
 
     def send(self, key: str, text: str = "", data: Buffer = b"") -> None:
         name, words = key.encode(), text.encode()
-        head = _HEADER.pack(len(name), len(words), len(data)) + name + words
+        head = wire.FRAME.pack(len(name), len(words), len(data), 0) + name + words
         with self._sending:
             try:
                 if len(data) <= _ONE_WRITE:
@@ -53,9 +51,12 @@ class Streams:
 
     def frames(self) -> Iterator[Frame]:
         with contextlib.suppress(OSError), self._in, self._in.makefile("rb") as file:
-            while len(head := file.read(_HEADER.size)) == _HEADER.size:
-                key_size, text_size, data_size = _HEADER.unpack(head)
-                key, text, data = file.read(key_size), file.read(text_size), file.read(data_size)
+            offered = wire.read(self._in)
+            shared = slots.accept(**offered) if offered else None
+            while len(head := file.read(wire.FRAME.size)) == wire.FRAME.size:
+                key_size, text_size, data_size, slot = wire.FRAME.unpack(head)
+                key, text = file.read(key_size), file.read(text_size)
+                data = shared.lend(slot, data_size) if shared and slot else file.read(data_size)
                 if (len(key), len(text), len(data)) != (key_size, text_size, data_size):
                     break
                 self.heard = time.monotonic()

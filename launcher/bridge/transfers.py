@@ -8,9 +8,10 @@ from typing import Callable
 import torch
 
 from .channel import Channel
+from .slots import SLOT
 
-CHUNK = 2**21  # bytes
-WINDOW = 3  # chunks that a member sends before it waits for one
+CHUNK = SLOT  # bytes
+WINDOW = 8  # chunks that a member sends before it waits for one
 Combine = Callable[[torch.Tensor, torch.Tensor], object]  # updates its first argument
 
 

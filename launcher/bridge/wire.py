@@ -5,10 +5,13 @@ from __future__ import annotations
 import json
 import socket
 import ssl
+import struct
 from typing import Any
 
 MAX_REQUEST = 4096
 Message = dict[str, Any]
+# What starts each frame of a stream: the lengths of its key, text and data, and the slot that holds the data, or 0.
+FRAME = struct.Struct("!HIQB")
 # AES-128 takes two thirds of AES-256's time, and Python can choose the cipher only up to TLS 1.2.
 _CIPHERS = "ECDHE-ECDSA-AES128-GCM-SHA256:ECDHE-RSA-AES128-GCM-SHA256"
 

@@ -21,7 +21,8 @@ class Work(dist.Work):
         super().__init__()
         self.key, self.source = key, -1
         self._mesh, self._stage, self._results = mesh, stage, list(results)
-        self._done = threading.Event()
+        self._is_done, self._running = False, threading.Lock()  # an `Event` costs several times as much
+        self._running.acquire()
         self._error: Exception | None = None
         self._future: Any = None
 
@@ -33,15 +34,16 @@ class Work(dist.Work):
         except Exception as error:
             self._error = error
             self._mesh.fail(f"Connection closed by peer: {self._mesh.layout.name(self._mesh.rank)} failed: {error}")
-        self._done.set()
+        self._is_done = True
+        self._running.release()
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
-        seconds = timeout.total_seconds() if timeout else None
+        seconds = timeout.total_seconds() if timeout else -1
         in_main_thread = threading.current_thread() is threading.main_thread()
         if in_main_thread:
             self._mesh.blocked_on = (self.key, time.monotonic())
         try:
-            if not self._done.wait(seconds):
+            if not self._await(seconds):
                 raise BridgeError(f"Timed out waiting {seconds:g} s for a call on the bridge")
         finally:
             if in_main_thread:
@@ -54,7 +56,7 @@ class Work(dist.Work):
         return True
 
     def is_completed(self) -> bool:
-        return self._done.is_set() and (self._error is not None or self.wait())
+        return self._is_done and (self._error is not None or self.wait())
 
     def is_success(self) -> bool:
         return self._error is None
@@ -93,8 +95,13 @@ class Work(dist.Work):
             threading.Thread(target=self._announce, args=(finished,), name="bridge future", daemon=True).start()
         return self._future
 
+    def _await(self, seconds: float = -1) -> bool:
+        if not self._is_done and self._running.acquire(timeout=seconds):
+            self._running.release()
+        return self._is_done
+
     def _announce(self, finished: Any) -> None:
-        self._done.wait()
+        self._await()
         finished.set_result(None)
 
 

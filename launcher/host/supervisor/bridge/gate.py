@@ -146,7 +146,7 @@ class Gate:
             if other is None:
                 self._unmatched[name] = connection
                 return
-        pumps.one_way(*((connection, other) if request["end"] == "send" else (other, connection)))
+        pumps.frames(*((connection, other) if request["end"] == "send" else (other, connection)))
 
     def _open(self, request: wire.Message, timeout: float) -> socket.socket:
         host = request["host"]

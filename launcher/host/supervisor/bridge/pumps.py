@@ -7,21 +7,31 @@ import selectors
 import socket
 import ssl
 
+from launcher.bridge import slots, wire
+
 BLOCK = 2**18
 
 
-def one_way(source: socket.socket, sink: socket.socket) -> None:
+def frames(source: socket.socket, sink: socket.socket) -> None:
+    """Carry one stream between two ranks, until either ends it. The receiver is first told of its slots."""
     block = memoryview(bytearray(BLOCK))
-    with source, sink, selectors.DefaultSelector() as selector, contextlib.suppress(OSError):
-        source.setblocking(False)
-        selector.register(source, selectors.EVENT_READ)
-        is_open = True
-        while is_open:
-            size, is_open = _fill(source, block)
-            if size:
-                sink.sendall(block[:size])
-            if is_open and size < BLOCK:
-                selector.select()
+    with source, sink, slots.offer() as (shared, path, name), contextlib.suppress(OSError):
+        is_local = not isinstance(sink, ssl.SSLSocket)
+        wire.write(sink, {"path": path, "name": name} if shared and is_local else {})
+        while True:
+            _fill(source, block[: wire.FRAME.size])
+            key_size, text_size, data_size, _ = wire.FRAME.unpack_from(block)
+            start, left = wire.FRAME.size, key_size + text_size + data_size
+            if shared and start + key_size + text_size <= BLOCK and (slot := shared.take(data_size)):
+                wire.FRAME.pack_into(block, 0, key_size, text_size, data_size, slot)
+                _fill(source, block[start : start + key_size + text_size])
+                _fill(source, shared.view(slot, data_size))
+                start, left = start + key_size + text_size, 0
+            while start or left:
+                size = min(left, BLOCK - start)
+                _fill(source, block[start : start + size])
+                sink.sendall(block[: start + size])
+                start, left = 0, left - size
 
 
 def both_ways(first: socket.socket, second: socket.socket) -> None:
@@ -38,16 +48,11 @@ def both_ways(first: socket.socket, second: socket.socket) -> None:
                 sink.sendall(data)
 
 
-def _fill(source: socket.socket, block: memoryview) -> tuple[int, bool]:
-    """Read what has arrived, since TLS gives only 16 KiB at a time. Returns its size, and whether more may come."""
-    size = 0
-    try:
-        while size < len(block):
-            if not (count := source.recv_into(block[size:])):
-                return size, False
-            size += count
-    except (BlockingIOError, ssl.SSLWantReadError):
-        pass
-    except OSError:
-        return size, False
-    return size, True
+def _fill(source: socket.socket, room: memoryview) -> None:
+    """This runs for every 16 KiB that TLS gives, so it leaves out the checks of an `SSLSocket`'s `recv_into`."""
+    done, size, tls = 0, len(room), source if isinstance(source, ssl.SSLSocket) else None
+    while done < size:
+        count: int = tls.read(size - done, room[done:]) if tls else source.recv_into(room[done:])  # type: ignore[assignment]
+        if not count:
+            raise ConnectionResetError
+        done += count
