@@ -49,9 +49,18 @@ def main() -> None:
         os.environ.pop(name, None)
     print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f} at the start, medians of {options.rounds}\n")
     print("| Work | ddpctl | Compared with | Ratio |\n|---|---|---|---|")
+    before = _cpu_ticks()
     for name in options.parts or PARTS:
         for row in PARTS[name](options.rounds):
             print(f"| {' | '.join(row)} |", flush=True)
+    spent = [now - then for now, then in zip(_cpu_ticks(), before, strict=True)]
+    print(f"\nThe hypervisor took {spent[-1] / sum(spent):.1%} of the cores' time")
+
+
+def _cpu_ticks() -> list[int]:
+    """The last is the time that was stolen from a virtual machine. It slows most whichever contender computes more."""
+    with open("/proc/stat") as file:
+        return [int(word) for word in file.readline().split()[1:9]]
 
 
 main()
