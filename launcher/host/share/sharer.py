@@ -24,6 +24,7 @@ from launcher.host.share.update import Overtaken, plan_steps, update
 from launcher.host.share.versions import Listing, Version
 from launcher.host.share.watcher import Watcher
 from launcher.host.system.base import System
+from launcher.host.transfer.checkpoints import checkpoints_in
 from launcher.host.transfer.draft import Damaged, aside_folder
 from launcher.host.transfer.peers import PeerError, PeerServer
 
@@ -59,6 +60,7 @@ class Sharer:
         self._resolved: tuple[object, float] = (None, 0.0)
         self._stuck: tuple[object, float] = (None, 0.0)
         self._said: set[str] = set()
+        self._last_round: float | None = None  # when it ended
         self._failed_before = False  # at the last try
         self.report = ShareReport(Endpoint(known_as, self._server.port), int.from_bytes(os.urandom(6), "big"))
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -160,6 +162,7 @@ class Sharer:
             if not order.succeeded:
                 store.remove_empty_saves()
             self._describe(steps, reasons)
+            self._warn_of_saves_elsewhere(store)
             self._tell(done=order.round, error=None)
 
     def _open(self) -> tuple[Store, Watcher]:
@@ -212,6 +215,15 @@ class Sharer:
             self._say(f"{why}: moved {wording.some(sorted(step.name for step in moved))} to {moved[0].aside}")
         if sizes := [step.version.size for step in steps if step.version and step.version.exists]:
             self._say(f"got {wording.counted(len(sizes), 'shared file')} ({wording.size(sum(sizes))}) from other hosts")
+
+    def _warn_of_saves_elsewhere(self, store: Store) -> None:
+        """A mistyped path would otherwise share nothing, in silence."""
+        since, self._last_round = self._last_round, time.time()
+        if since and not store.files and (saved := sorted(checkpoints_in(store.workdir, since))):
+            self._say(
+                f"warning: the job saved {wording.some(saved)}, which other hosts will not get, and nothing in"
+                f" {wording.some(store.paths)}: check `shared` or --share"
+            )
 
     def _tell(self, *, done: str, error: str | None) -> None:
         self.report = self.report._replace(done=done, error=error and error[:120])

@@ -147,6 +147,14 @@ def test_without_shared_a_launch_and_a_failure_both_give_the_line_to_add(site):
     assert (site.run("open('out/ckpt.pt')", line).state, site.warnings) == ("succeeded", [])
 
 
+def test_a_job_that_saves_only_outside_the_shared_paths_is_told(site):
+    site.run("RANK or save('ckpts/last.pt', 'weights')")
+    assert site.log.count("the job saved ckpts/last.pt, which other hosts will not get, and nothing in ckpt") == 1
+
+    site.run("RANK or save('ckpt/last.pt', 'weights') or save('export.pt', 'weights')")
+    assert "warning" not in site.log
+
+
 def test_a_host_that_cannot_take_the_files_fails_the_run_before_any_rank_starts(site):
     (site.folder / "a/ckpt/best").mkdir(parents=True)
     (site.folder / "a/ckpt/best/model").write_text("weights")

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Sequence
 
-from launcher.host.agent.checkpoints import checkpoints_in
 from launcher.host.agent.session import Session
+from launcher.host.transfer.checkpoints import checkpoints_in
 
 
 def present(session: Session, workdir: str, paths: Sequence[str]) -> list[str]:

@@ -81,7 +81,7 @@ def take(session: Session, asked: Question) -> Survey:
 def _checkpoints(session: Session, asked: Question, workdir: str) -> Optional[dict[str, str]]:
     if not asked.checkpoints or not session.job(asked.job, asked.host).runs():
         return None
-    from launcher.host.agent.checkpoints import checkpoints_in
+    from launcher.host.transfer.checkpoints import checkpoints_in
 
     return checkpoints_in(workdir)
 

@@ -14,8 +14,8 @@ MAX_FOUND = 100
 _PASSED_OVER = ("pulled", "__pycache__", "node_modules", "site-packages")
 
 
-def checkpoints_in(workdir: str) -> dict[str, str]:
-    """Returns a fingerprint of each file's content, by name."""
+def checkpoints_in(workdir: str, since: float = float("-inf")) -> dict[str, str]:
+    """Returns a fingerprint of each file's content, by name. It leaves out those last written before `since`."""
     found: dict[str, str] = {}
     folders, seen = deque([""]), 0
     while folders and seen < MAX_ENTRIES:
@@ -31,6 +31,7 @@ def checkpoints_in(workdir: str) -> dict[str, str]:
                     folders.append(f"{name}/")
                 elif is_like_a_checkpoint(name) and os.path.isfile(path) and len(found) < MAX_FOUND:
                     with open(path, "rb") as file:
-                        size = os.fstat(file.fileno()).st_size
-                        found[name] = f"{size}:{sample_of(*ends_of(file, size))}"
+                        status = os.fstat(file.fileno())
+                        if status.st_mtime >= since:
+                            found[name] = f"{status.st_size}:{sample_of(*ends_of(file, status.st_size))}"
     return found
