@@ -12,8 +12,8 @@ import sys
 import weakref
 from collections.abc import Iterator
 
-SLOT = 2**20  # bytes
-COUNT = 16
+SLOT = 2**21  # bytes
+COUNT = 12
 SMALLEST = 2**15  # a smaller frame is cheaper to copy
 # The first page has a byte for each slot: the rank sets it when the slot is free, and the gate clears it.
 _FLAGS = 4096

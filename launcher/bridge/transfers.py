@@ -11,7 +11,7 @@ from .channel import Channel
 from .slots import SLOT
 
 CHUNK = SLOT  # bytes
-WINDOW = 8  # chunks that a member sends before it waits for one
+WINDOW = 6  # chunks that a member sends before it waits for one
 Combine = Callable[[torch.Tensor, torch.Tensor], object]  # updates its first argument
 
 
@@ -28,16 +28,18 @@ def around_ring(
     """
     size, me = len(ring), ring.index(channel.me)
     after, before = ring[(me + 1) % size], ring[me - 1]
-    count = max(1, -(-max(part.nbytes for part in parts) // CHUNK))
-    pieces = [part.tensor_split(count) for part in parts]
+    laps, width = _laps(max(part.nbytes for part in parts))
+    pieces = [part.tensor_split(laps * width) for part in parts]
     steps: list[tuple[int, Combine]] = []  # the part that goes out, and what is done with the one before it
     if reduce:
         steps += [(me - step - 1, reduce) for step in range(size - 1)]
     if gather:
         steps += [(me - step, torch.Tensor.copy_) for step in range(size - 1)]
-    moves = [(part, piece, combine) for part, combine in steps for piece in range(count)]
-    # What a step receives is what the next one sends, so sending may lead by less than a step.
-    lead = min(WINDOW, count) - 1
+    moves = [
+        (part, lap * width + piece, combine) for lap in range(laps) for part, combine in steps for piece in range(width)
+    ]
+    # What a step receives is what the next one sends. So each piece goes on at once, while it is in the CPU's cache.
+    lead = width - 1
     for index in range(len(moves) + lead):
         if index < len(moves):
             part, piece, _ = moves[index]
@@ -46,6 +48,13 @@ def around_ring(
             part, piece, combine = moves[index - lead]
             target = pieces[(part - 1) % size][piece]
             combine(target, channel.receive(before, target.dtype))
+
+
+def _laps(size: int) -> tuple[int, int]:
+    """Cut a part into laps around the ring, and each lap into pieces. With one, the link would wait for the CPU."""
+    count = max(1, -(-size // CHUNK), min(3, 4 * size // CHUNK))
+    laps = -(-count // WINDOW)
+    return laps, -(-count // laps)
 
 
 def along_chain(channel: Channel, chain: Sequence[int], flat: torch.Tensor) -> None:

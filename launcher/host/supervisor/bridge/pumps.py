@@ -49,10 +49,10 @@ def both_ways(first: socket.socket, second: socket.socket) -> None:
 
 
 def _fill(source: socket.socket, room: memoryview) -> None:
-    """This runs for every 16 KiB that TLS gives, so it leaves out the checks of an `SSLSocket`'s `recv_into`."""
-    done, size, tls = 0, len(room), source if isinstance(source, ssl.SSLSocket) else None
+    """TLS gives 16 KiB at a time, so this calls what an `SSLSocket` wraps, without its three layers of checks."""
+    done, size, tls = 0, len(room), getattr(source, "_sslobj", None)
     while done < size:
-        count: int = tls.read(size - done, room[done:]) if tls else source.recv_into(room[done:])  # type: ignore[assignment]
+        count = tls.read(size - done, room[done:]) if tls else source.recv_into(room[done:])
         if not count:
             raise ConnectionResetError
         done += count
