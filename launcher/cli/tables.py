@@ -4,7 +4,7 @@ import shlex
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from rich.console import Group
 from rich.table import Table
@@ -47,7 +47,7 @@ def state(word: str, detail: str = "") -> Text:
     return Text(word + detail, _STYLES.get(word, ""))
 
 
-def status_screen(status: RunStatus) -> Group:
+def status_screen(status: RunStatus, hint: Callable[[str], str]) -> Group:
     if status.state == "none":
         return Group(Text(f"{status.job} has not run on these hosts"))
     facts = [f"run {run_number(status.run)}" if status.run and status.run[:4].isdigit() else ""]
@@ -77,7 +77,7 @@ def status_screen(status: RunStatus) -> Group:
     parts += [Text(plain(note), "yellow") for note in status.notes]
     if status.hang:
         parts.append(Text("no rank has written anything for longer than hang_after:", "yellow"))
-    lines = [*stack_lines(status.hang, 6), *(outcome(status) if status.cause else ())]
+    lines = [*stack_lines(status.hang, 6), *(outcome(status, hint) if status.cause else ())]
     return Group(*parts, *(Text.from_ansi(f"\x1b[{style}m{plain(text)}") for text, style in lines))
 
 

@@ -25,11 +25,11 @@ def keep_showing(terminal: Terminal, look: Callable[[], RunStatus]) -> RunStatus
     with contextlib.suppress(KeyboardInterrupt), live if in_place else contextlib.nullcontext():
         while True:
             if in_place:
-                live.update(status_screen(status), refresh=True)
+                live.update(status_screen(status, terminal.hint), refresh=True)
             elif terminal.json:
                 print(json.dumps(to_data(status)), flush=True)
             else:
-                show(terminal, status_screen(status))
+                show(terminal, status_screen(status, terminal.hint))
             if not status.live:
                 break
             time.sleep(EVERY)

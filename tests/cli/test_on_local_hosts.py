@@ -83,3 +83,10 @@ def test_a_started_job_shows_its_logs_and_stacks_until_it_is_stopped(job):
         ddpctl("stop", check=True)
 
     assert ddpctl("status", "--json").json()["state"] == "stopped"
+
+
+def test_the_status_of_a_failed_job_suggests_that_jobs_log(job):
+    ddpctl = job("import os, sys; sys.exit(int(os.environ['RANK']))")
+    ddpctl("run", "--name", "other")
+    for options in ([], ["--watch"]):
+        assert "ddpctl logs --name other --rank 1" in ddpctl("status", "--name", "other", *options).stdout

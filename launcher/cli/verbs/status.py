@@ -32,5 +32,5 @@ def command(shared: Shared, watch: bool, record: bool, run: str | None) -> int:
     else:
         from launcher.cli.tables import show, status_screen
 
-        show(shared.terminal, status_screen(status := cluster.status(run)))
+        show(shared.terminal, status_screen(status := cluster.status(run), shared.terminal.hint))
     return 0 if status.state in ("queued", "starting", "running", "restarting", "succeeded") else 1
