@@ -220,9 +220,10 @@ class Sharer:
         """A mistyped path would otherwise share nothing, in silence."""
         since, self._last_round = self._last_round, time.time()
         if since and not store.files and (saved := sorted(checkpoints_in(store.workdir, since))):
+            paths = wording.some([f'"{path}"' for path in store.paths])
             self._say(
-                f"warning: the job saved {wording.some(saved)}, which other hosts will not get, and nothing in"
-                f" {wording.some(store.paths)}: check `shared` or --share"
+                f"warning: other hosts will not get {wording.some(saved)}, because the job shares only {paths},"
+                " where it has saved nothing: check `shared` or --share"
             )
 
     def _tell(self, *, done: str, error: str | None) -> None:

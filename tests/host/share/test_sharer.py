@@ -149,7 +149,7 @@ def test_without_shared_a_launch_and_a_failure_both_give_the_line_to_add(site):
 
 def test_a_job_that_saves_only_outside_the_shared_paths_is_told(site):
     site.run("RANK or save('ckpts/last.pt', 'weights')")
-    assert site.log.count("the job saved ckpts/last.pt, which other hosts will not get, and nothing in ckpt") == 1
+    assert site.log.count('other hosts will not get ckpts/last.pt, because the job shares only "ckpt"') == 1
 
     site.run("RANK or save('ckpt/last.pt', 'weights') or save('export.pt', 'weights')")
     assert "warning" not in site.log
