@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import datetime
 import time
 from typing import Any
@@ -10,10 +11,11 @@ import torch
 import torch.distributed as dist
 
 from .channel import Channel
-from .mesh import Wait
+from .mesh import BridgeError, Wait
 from .reductions import Reduction
 
 POLL = 0.001
+NEWS_WAIT = 1.0  # for the mesh to learn which rank it was that Gloo has lost
 # What Gloo and NCCL both reduce, in every supported torch.
 NATIVE_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32)
 
@@ -76,9 +78,24 @@ class Island:
         channel, mesh = self._channel, self._channel.mesh
         others = [channel.ranks[member] for member in self.members if member != channel.me]
         wait = Wait(channel.key, channel.call, channel.timeout, ())
-        while not work.is_completed():
-            # One that has left may have done its share, and Gloo knows whether it has.
-            wait.peers = [rank for rank in others if not mesh.has_left(rank)]
-            mesh.check(wait)
-            time.sleep(POLL)
-        work.wait()
+        try:
+            while not work.is_completed():
+                # One that has left may have done its share, and Gloo knows whether it has.
+                wait.peers = [rank for rank in others if not mesh.has_left(rank)]
+                mesh.check(wait)
+                time.sleep(POLL)
+        except BridgeError:
+            # Gloo cannot cancel a call, and freeing it waits for the call. Never free it, so that the rank can exit.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._gloo, work)))
+            raise
+        try:
+            work.wait()
+        except RuntimeError:
+            deadline = time.monotonic() + NEWS_WAIT
+            while not (left := list(filter(mesh.has_left, others))) and time.monotonic() < deadline:
+                time.sleep(POLL)
+            if not left:
+                raise
+            raise mesh.fail(
+                f"Connection closed by peer: {mesh.names(left)} left before the end of {wait.call}"
+            ) from None

@@ -92,6 +92,46 @@ def test_the_traceback_of_a_rank_whose_peer_dies_during_a_call_is_a_victims(make
     assert last_exception("".join(traceback.format_exception(raised.value))).is_victim
 
 
+def test_a_rank_that_dies_inside_an_islands_own_reduction_is_named_on_every_other(make_ranks):
+    class Dying(Island):
+        def reduce(self, flat, reduction):
+            if self._channel.me != 1:
+                return super().reduce(flat, reduction)
+            assert self._gloo  # which connects it
+            self._backends.clear()
+            self._channel.mesh.close()
+            raise RuntimeError("dead")
+
+    ranks = make_ranks("aab")
+    groups = ranks.group(island=Dying)
+    for error in ranks.each(lambda rank: summing(LARGE)(groups[rank]).wait())[::2]:
+        assert "rank 1 on a left before the end of all_reduce" in str(error) and victims.is_victim(str(error))
+
+
+def test_a_rank_can_exit_while_gloo_still_waits_for_a_silent_one(make_ranks):
+    thaw = threading.Event()
+
+    class Frozen(Island):
+        def reduce(self, flat, reduction):
+            if self._channel.me != 1:
+                return super().reduce(flat, reduction)
+            assert self._gloo
+            self._channel.mesh.ended.set()
+            thaw.wait()
+            raise RuntimeError("thawed")
+
+    groups = make_ranks("aab", peer_timeout=5).group(timeout=1800, island=Frozen)
+    works = [summing(LARGE)(group) for group in groups]
+    try:
+        with pytest.raises(BridgeError, match=r"rank 1 on a .* silent for 5 s"):
+            works[0].wait()
+        freeing = threading.Thread(target=groups[0]._island._backends.clear, daemon=True)  # as Python's exit does
+        freeing.start()
+        wait_until(lambda: not freeing.is_alive(), "the end of the island's Gloo")
+    finally:
+        thaw.set()
+
+
 def test_nobody_waits_for_a_rank_that_has_destroyed_its_group(make_ranks):
     ours, theirs = make_ranks("ab").group()
     theirs.shutdown()
