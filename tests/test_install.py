@@ -61,7 +61,7 @@ def install(installer, source, folder):
     ("installer", "kind"),
     [
         ("uv", "wheel"),
-        ("pip", "git"),
+        pytest.param("pip", "git", marks=pytest.mark.long),
         pytest.param("uv", "git", marks=pytest.mark.long),
         pytest.param("pip", "wheel", marks=pytest.mark.long),
     ],

@@ -112,6 +112,7 @@ def tiny_model(architecture, folder, **settings):
     import torch
     import transformers
 
+    torch.set_num_threads(1)  # more would spin while they wait for cores that other tests hold
     transformers.logging.disable_progress_bar()
     text = _WRAPPERS.get(architecture, architecture)
     defaults = transformers.AutoConfig.for_model(text).to_dict()

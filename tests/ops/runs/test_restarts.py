@@ -1,11 +1,14 @@
 import re
 
+import pytest
+
 from tests.support.lab import CHECKOUT
 from tests.support.waiting import wait_until
 
 EXAMPLE = CHECKOUT / "scripts/resume"
 
 
+@pytest.mark.long
 def test_the_example_resumes_to_the_weights_of_an_undisturbed_run_on_hosts_with_no_shared_disk(cluster):
     files = {name: (EXAMPLE / name).read_bytes() for name in ("train.py", "hosts.toml")}
     project = cluster.project(files)
